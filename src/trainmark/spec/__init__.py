@@ -1,0 +1,1 @@
+"""What the harness and the workers agree on. Standard library only."""

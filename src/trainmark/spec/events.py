@@ -1,0 +1,71 @@
+"""Each rank's append-only stream of JSON lines. docs/results.md lists the events."""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+
+HEARTBEAT_S = 2.0
+MAX_LINE_BYTES = 2**20
+
+# What a heartbeat says that its rank is doing.
+WAITING_FOR_DATA = "waiting for data"
+COMPUTING = "computing"
+WAITING_FOR_PEERS = "waiting for other ranks"
+
+
+def events_path(run_folder: Path, rank: int) -> Path:
+    return run_folder / f"rank-{rank}.events.jsonl"
+
+
+def log_path(run_folder: Path, rank: int) -> Path:
+    return run_folder / f"rank-{rank}.log"
+
+
+class EventWriter:
+    """Stamps events with the rank's own monotonic clock. Any thread may write."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("xb", buffering=0)
+        self._lock = threading.Lock()
+        self._opened = time.perf_counter()
+
+    def write(self, kind: str, **fields: Any) -> None:
+        event = {"event": kind, "t": round(time.perf_counter() - self._opened, 6), **fields}
+        line = (json.dumps(event, allow_nan=False) + "\n").encode()
+        with self._lock:
+            while line:  # a disk that is filling takes part of a line before it refuses
+                line = line[self._file.write(line) :]
+
+
+class EventReader:
+    """Follows a stream that may be growing, absent, or cut off in its last line."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._position = 0
+
+    def new_events(self) -> Iterator[Event]:
+        """Raises ValueError at a line that is whole but no event."""
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            while line := file.readline(MAX_LINE_BYTES):
+                if len(line) == MAX_LINE_BYTES:
+                    raise ValueError(f"a line is over the limit of {MAX_LINE_BYTES >> 20} MiB")
+                try:
+                    event = json.loads(line) if line.strip() else None
+                except ValueError:
+                    if line.endswith(b"\n"):
+                        raise
+                    return
+                self._position += len(line)
+                if isinstance(event, dict) and "event" in event:
+                    yield event
+                elif event is not None:
+                    raise ValueError(f"{line[:40]!r} is no event")

@@ -1,0 +1,100 @@
+"""A case is one cell of a sweep. A job is one launch of a case, with nothing left to decide."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from trainmark.spec.recipe import Recipe
+from trainmark.spec.workload import WORKLOADS, Workload
+
+JOB_FILE = "job.json"
+# Names a file through which a launch's ranks find each other.
+RENDEZVOUS_VARIABLE = "TRAINMARK_RENDEZVOUS"
+
+# A job's purposes.
+MEASURE = "measure"
+FIT = "fit"  # a trial of the batch search
+
+
+class Window(NamedTuple):
+    warmup: int
+    steps: int
+    min_seconds: float
+
+
+@dataclass(frozen=True)
+class DataSet:
+    kind: str  # synthetic, sample or folder
+    path: str | None = None
+    images: int | None = None
+    classes: int | None = None
+    size_bytes: int | None = None
+    fingerprint: str | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    framework: str
+    model: str
+    workload_fingerprint: str
+    recipe: Recipe
+    data: DataSet
+    image_size: int
+    device_type: str  # cpu or gpu
+    nodes: int
+    devices: int  # in all
+    cores_per_device: int
+    batch_size: int | None  # per device; None asks for the largest that fits
+    precision: str
+    requested_precision: str = field(compare=False)
+    loss_scale_mode: str | None  # dynamic or static; None unless fp16
+    loss_scale: float | None  # the static scale, or the dynamic one's first value
+    profile: str
+    switch_overrides: dict[str, bool]
+    switches: dict[str, bool]
+    decoder: str | None
+    workers: int
+    prefetch: int
+    warmup: int
+    # The window has at least this many steps, and lasts at least this long.
+    steps: int
+    min_seconds: float
+    memory_budget_bytes: int | None  # None leaves it to the memory that is free at launch
+    seed: int
+
+    @property
+    def workload(self) -> Workload:
+        return WORKLOADS[self.model]
+
+    def scales_with(self, other: "Case") -> bool:
+        """Whether the two differ only in their devices, and in the switches that follow from those."""
+        return self == replace(other, nodes=self.nodes, devices=self.devices, switches=self.switches)
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    case_index: int
+    purpose: str
+    batch_size: int
+    # For each rank, its physical cores, each as the logical CPUs on it.
+    cores: list[list[list[int]]]
+    index_path: str | None
+    # Where this launch starts in the shuffled data, so that it reads what earlier ones did not.
+    data_offset: int
+    memory_budget_bytes: int
+    hang_timeout_s: float | None
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.case.devices
+
+    @property
+    def window(self) -> Window:
+        case = self.case
+        if self.purpose == FIT:
+            # Memory peaks once the allocator has settled, and CUDA graphs are recorded.
+            return Window(warmup=4 if case.switches["compile"] else 1, steps=2, min_seconds=0)
+        return Window(case.warmup, case.steps, case.min_seconds)
+
+    def cpus(self, rank: int) -> list[int]:
+        return sorted(cpu for core in self.cores[rank] for cpu in core)

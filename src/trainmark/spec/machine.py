@@ -1,0 +1,45 @@
+"""What a probe reports about a host and a framework on it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_bytes: int
+    compute_capability: str
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    gpus: list[Gpu]
+    # By device type: the precisions that the hardware has, and those that run only by emulation.
+    native_precisions: dict[str, list[str]]
+    emulated_precisions: dict[str, list[str]]
+    # A brief fp32 matrix product on one core. It only serves to forecast a sweep's length.
+    core_flops: float
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    os: str
+    kernel: str
+    architecture: str
+    cpu: str
+    # The usable physical cores, each as the logical CPUs on it.
+    cores: list[list[int]]
+    memory_bytes: int
+    available_memory_bytes: int
+    gpu_driver: str | None
+    # What the driver sees, which a framework may be unable to use.
+    installed_gpus: list[str]
+    versions: dict[str, str]
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Environment:
+    host: Host
+    framework: Capabilities

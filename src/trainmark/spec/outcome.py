@@ -1,0 +1,38 @@
+"""How a run ended."""
+
+from dataclasses import dataclass
+
+OK = "ok"
+OUT_OF_MEMORY = "out_of_memory"
+INTERRUPTED = "interrupted"
+FAILED = "failed"
+
+# A rank that cannot write has only its exit status left to say so (EX_IOERR).
+DISK_FULL_EXIT_STATUS = 74
+
+REMEDIES = {
+    OUT_OF_MEMORY: "Lower --batch-size, or let --batch-size max find one that fits.",
+    INTERRUPTED: "Repeat the command with the same --out to complete what is missing.",
+    "non_finite_loss": "Lower --learning-rate or widen --precision. With the defaults, suspect the device.",
+    "bad_image": "Repair the file, or move it out of the data set.",
+    "disk_full": "Free some space, then repeat the command with the same --out.",
+    "loader_died": "See the rank's log, and the kernel's for a lack of memory.",
+    "rank_died": "See the rank's log, and the kernel's for a lack of memory or a device fault.",
+    "rank_hung": "The ranks' logs show where they stood. If they were only slow, raise --hang-timeout.",
+    "ranks_diverged": "Suspect a device or the link between devices.",
+    "launch_failed": "See launcher.log in the run's folder.",
+    "damaged_events": "Restore the folder from a copy, or repeat the command with the same --out.",
+    "error": "The rank's log has the details.",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    code: str | None = None
+    message: str | None = None
+
+    @staticmethod
+    def failure(code: str, cause: str) -> "Outcome":
+        status = code if code in (OUT_OF_MEMORY, INTERRUPTED) else FAILED
+        return Outcome(status, code, f"{cause.rstrip('.')}. {REMEDIES[code]}")
