@@ -1,0 +1,1 @@
+"""Images, from files to batches, for every framework."""

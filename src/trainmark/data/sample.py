@@ -1,0 +1,98 @@
+"""A generated stand-in for ImageNet: JPEGs that cost as much to decode, in classes that can be learnt.
+
+A class is a hue and a direction of stripes, since both survive any crop and the flip.
+"""
+
+import colorsys
+import fcntl
+import io
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from trainmark.data.cache import cache_error, cache_folder
+
+SAMPLE_CLASSES = 10
+IMAGES_PER_CLASS = 100
+
+# Widths and heights with their shares, after ImageNet's commonest sizes and its tail of large photos.
+_SIZES = {
+    (500, 375): 40, (500, 333): 21, (375, 500): 9, (333, 500): 8, (500, 500): 4, (400, 300): 5,
+    (250, 200): 4, (640, 480): 6, (1024, 768): 2, (1600, 1200): 1,
+}  # fmt: skip
+_SIZE_CYCLE = [size for size, share in _SIZES.items() for _ in range(share)]
+# The strength of the noise at each scale in pixels. The finest scales set the files' sizes.
+_TEXTURE = {64: 30.0, 16: 16.0, 4: 12.0, 2: 11.0, 1: 2.5}
+
+
+def sample_folder() -> Path:
+    return cache_folder() / "sample-1"
+
+
+def sample_jpeg(label: int, number: int) -> bytes:
+    draws = np.random.default_rng([label, number])
+    width, height = _SIZE_CYCLE[(37 * number + 11 * label) % len(_SIZE_CYCLE)]
+
+    def noise(scale: int) -> np.ndarray:
+        coarse = draws.standard_normal((height // scale + 2, width // scale + 2), np.float32)
+        return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
+
+    detail = draws.uniform(0.3, 1.7)
+    light = sum(
+        noise(scale) * strength * (detail if scale < 16 else 1) for scale, strength in _TEXTURE.items()
+    )
+    along = np.arange(width)[None, :] if label % 2 else np.arange(height)[:, None]
+    light += (28 * np.sin(along * draws.uniform(35, 60) / width + draws.uniform(0, 7))).astype(np.float32)
+    hue = (label // 2 + draws.uniform(-0.25, 0.25)) / (SAMPLE_CLASSES / 2)
+    tint = colorsys.hsv_to_rgb(hue % 1, draws.uniform(0.3, 0.6), draws.uniform(120, 190))
+    channels = [np.clip(light + level + 6 * noise(4), 0, 255).astype(np.uint8) for level in tint]
+
+    # Three quarters of ImageNet's photos have a high quality and no chroma subsampling.
+    quality, subsampling = (96, "4:4:4") if draws.random() < 0.75 else (80, "4:2:0")
+    encoded = io.BytesIO()
+    Image.fromarray(np.dstack(channels)).save(encoded, "JPEG", quality=quality, subsampling=subsampling)
+    return encoded.getvalue()
+
+
+def ensure_sample(announce: Callable[[str], None]) -> Path:
+    """The cached set's folder, generated if need be."""
+    folder = sample_folder()
+    if is_cached():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not is_cached():  # another invocation may have made it meanwhile
+                announce(f"Generating {SAMPLE_CLASSES * IMAGES_PER_CLASS:,} sample JPEGs, once, in {folder}")
+                _generate(folder)
+    except OSError as error:
+        raise cache_error(error) from error
+    return folder
+
+
+def is_cached() -> bool:
+    return sum(1 for _ in sample_folder().glob("train/*/*.jpg")) == SAMPLE_CLASSES * IMAGES_PER_CLASS
+
+
+def _generate(folder: Path) -> None:
+    partial = folder.with_suffix(".partial")
+
+    def write(serial: int) -> None:
+        label, number = divmod(serial, IMAGES_PER_CLASS)
+        file = partial / "train" / f"class-{label}" / f"{number:03}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(sample_jpeg(label, number))
+
+    try:
+        with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(write, range(SAMPLE_CLASSES * IMAGES_PER_CLASS)))
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

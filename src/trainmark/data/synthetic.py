@@ -1,0 +1,12 @@
+"""One random batch, which a backend keeps on its device."""
+
+import numpy as np
+
+from trainmark.data.loader import Batch
+from trainmark.spec.workload import CLASSES
+
+
+def synthetic_batch(batch_size: int, image_size: int, seed: int, rank: int) -> Batch:
+    draws = np.random.default_rng([seed, rank])
+    pixels = draws.integers(0, 256, (batch_size, image_size, image_size, 3), np.uint8)
+    return Batch(pixels, draws.integers(0, CLASSES, batch_size), np.empty(0, np.int32))
