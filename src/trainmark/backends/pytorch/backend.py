@@ -1,0 +1,119 @@
+"""The training step in PyTorch."""
+
+import functools
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, distributed
+
+from trainmark.backends.pytorch.capabilities import probe
+from trainmark.backends.pytorch.devices import Cpu, Gpu
+from trainmark.backends.pytorch.meter import Meter
+from trainmark.backends.pytorch.model import Objective, ResNet
+from trainmark.backends.pytorch.optimizer import Optimizer
+from trainmark.backends.pytorch.ranks import join_ranks
+from trainmark.data.loader import Batch
+from trainmark.spec.job import Job
+from trainmark.worker.backend import Backend, Reading, Weights
+
+__all__ = ["create", "is_out_of_memory", "probe"]
+
+_OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "std::bad_alloc", "_alloc_failed")
+
+
+class PyTorchBackend:
+    def __init__(self, job: Job, rank: int) -> None:
+        case, switches = job.case, job.case.switches
+        self._switches, self._alone = switches, case.devices == 1
+        on_gpu = case.device_type == "gpu"
+        self._hardware = hardware = Gpu(case, int(os.environ.get("LOCAL_RANK", rank))) if on_gpu else Cpu()
+        self.device = hardware.describe()
+
+        self._network = ResNet(case.workload)
+        objective = Objective(
+            self._network, case.precision, case.recipe.label_smoothing, switches["channels_last"]
+        ).to(hardware.device)
+        self._optimizer = Optimizer(self._network, job, hardware.device)
+        self._loss: Callable[[Tensor, Tensor], Tensor] = objective
+        if not self._alone:
+            self._loss = join_ranks(objective, job, rank, hardware.collectives)
+        if switches["compile"]:
+            mode = "reduce-overhead" if switches.get("cuda_graphs") else None
+            self._loss = torch.compile(self._loss, mode=mode, dynamic=False)
+
+        self._meter = Meter(hardware.mark)
+        # The stem's gradient is the last one, and the wait for the all-reduce comes after it.
+        self._network.conv1.weight.register_post_accumulate_grad_hook(lambda _: self._meter.gradients_done())
+
+    def load_weights(self, weights: Weights) -> None:
+        state = self._network.state_dict()
+        for name, values in weights.items():
+            state[name].copy_(torch.from_numpy(values))
+
+    def export_weights(self) -> Weights:
+        return {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+            for name, tensor in self._network.state_dict().items()
+            if tensor.is_floating_point()
+        }
+
+    def resident(self, batch: Batch) -> Callable[[], None]:
+        return functools.partial(self._train, *self._upload(batch))
+
+    def step(self, batch: Batch) -> None:
+        self._train(*self._upload(batch))
+
+    def readings(self) -> list[Reading]:
+        return self._meter.readings()
+
+    def synchronise(self) -> None:
+        self._meter.synchronise()
+
+    def restart_meters(self) -> None:
+        self._hardware.reset_peak_memory()  # cuDNN's trials in the warm-up take whatever is free
+        self._meter.restart()
+
+    def largest(self, value: int) -> int:
+        if self._alone:
+            return value
+        values = torch.tensor([value])
+        distributed.all_reduce(values, distributed.ReduceOp.MAX)
+        return int(values)
+
+    def awaits_peers(self) -> bool:
+        return not self._alone and self._meter.past_gradients()
+
+    def compilations(self) -> int:
+        if not self._switches["compile"]:
+            return 0
+        return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+    def peak_device_memory_bytes(self) -> int | None:
+        return self._hardware.peak_memory_bytes()
+
+    def close(self) -> None:
+        if not self._alone:
+            distributed.destroy_process_group()
+
+    def _upload(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        upload = self._hardware.upload
+        return upload(torch.from_numpy(batch.pixels)), upload(torch.from_numpy(batch.labels))
+
+    def _train(self, pixels: Tensor, labels: Tensor) -> None:
+        self._meter.begin()
+        self._optimizer.clear_gradients()
+        if self._switches.get("cuda_graphs"):
+            torch.compiler.cudagraph_mark_step_begin()
+        loss = self._loss(pixels, labels)
+        skipped = self._optimizer.minimise(loss)
+        self._meter.end(torch.stack([loss.detach(), skipped.reshape(())]))
+
+
+def create(job: Job, rank: int) -> Backend:
+    return PyTorchBackend(job, rank)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """By its words, since the compiler, cuDNN, cuBLAS and the CPU's allocator each raise their own."""
+    return any(sign in str(error).lower() for sign in _OUT_OF_MEMORY_SIGNS)

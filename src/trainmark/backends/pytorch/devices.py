@@ -1,0 +1,97 @@
+"""All that differs between training on a CPU and on a GPU."""
+
+import time
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from trainmark.spec.job import Case
+from trainmark.worker.backend import Device
+from trainmark.worker.host import cpu_name
+
+
+class Mark(Protocol):
+    """A moment in a device's queue of work. A CUDA event is one."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end_event: "Mark", /) -> float:
+        """In milliseconds."""
+
+
+class HostMark:
+    def __init__(self) -> None:
+        self._moment = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end_event: Mark, /) -> float:
+        assert isinstance(end_event, HostMark)
+        return 1000 * (end_event._moment - self._moment)
+
+
+class Cpu:
+    collectives = "gloo"
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+
+    def describe(self) -> Device:
+        return Device(cpu_name(), torch.get_num_threads(), None)
+
+    def mark(self) -> Mark:
+        return HostMark()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def reset_peak_memory(self) -> None:
+        pass
+
+    def peak_memory_bytes(self) -> int | None:
+        return None
+
+
+class Gpu:
+    collectives = "cpu:gloo,cuda:nccl"  # ranks agree through Gloo, which does not stall the GPU
+
+    def __init__(self, case: Case, local_rank: int) -> None:
+        self.device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(self.device)
+        torch.backends.cudnn.benchmark = case.switches["cudnn_autotune"]
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision == "tf32"
+        self._copy_stream = torch.cuda.Stream() if case.switches["async_copy"] else None
+
+    def describe(self) -> Device:
+        properties = torch.cuda.get_device_properties(self.device)
+        return Device(properties.name, torch.get_num_threads(), f"GPU-{properties.uuid}")
+
+    def mark(self) -> Mark:
+        event: Mark = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        return event
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """The host runs ahead, so a copy on the side stream overlaps the steps before it."""
+        if self._copy_stream is None:
+            return tensor.to(self.device)
+        pinned = tensor.pin_memory()
+        with torch.cuda.stream(self._copy_stream):
+            uploaded = pinned.to(self.device, non_blocking=True)
+        compute_stream = torch.cuda.current_stream()
+        compute_stream.wait_stream(self._copy_stream)
+        uploaded.record_stream(compute_stream)
+        return uploaded
+
+    def reset_peak_memory(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+
+    def peak_memory_bytes(self) -> int | None:
+        # Reserved, since memory inside a CUDA graph does not count as allocated.
+        return torch.cuda.max_memory_reserved()

@@ -1,0 +1,74 @@
+"""The workload as PyTorch modules."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainmark.spec import workload as spec
+from trainmark.spec.workload import Block, ConvNorm, Workload
+
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _conv_norm(layer: ConvNorm) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+    return (
+        nn.Conv2d(layer.inputs, layer.outputs, layer.kernel, layer.stride, layer.padding, bias=False),
+        nn.BatchNorm2d(layer.outputs, spec.BATCH_NORM_EPSILON, momentum=1 - spec.BATCH_NORM_DECAY),
+    )
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _conv_norm(block.reduce)
+        self.conv2, self.bn2 = _conv_norm(block.spatial)
+        self.conv3, self.bn3 = _conv_norm(block.expand)
+        self.downsample = nn.Sequential(*_conv_norm(block.shortcut)) if block.shortcut else nn.Identity()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        branch = self.bn1(self.conv1(inputs)).relu_()
+        branch = self.bn2(self.conv2(branch)).relu_()
+        outputs: Tensor = self.bn3(self.conv3(branch))
+        return outputs.add_(self.downsample(inputs)).relu_()
+
+
+class ResNet(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _conv_norm(workload.stem)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(*map(Bottleneck, stage)) for stage in workload.stages
+        )
+        self.fc = nn.Linear(workload.features, spec.CLASSES)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.bn1(self.conv1(images)).relu_()
+        features = functional.max_pool2d(features, spec.POOL_KERNEL, spec.POOL_STRIDE, spec.POOL_PADDING)
+        features = self.layer4(self.layer3(self.layer2(self.layer1(features))))
+        logits: Tensor = self.fc(functional.adaptive_avg_pool2d(features, 1).flatten(1))
+        return logits
+
+
+class Objective(nn.Module):
+    """From uint8 pixels to the loss, in one module so that all of it compiles into one graph."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, network: ResNet, precision: str, label_smoothing: float, channels_last: bool) -> None:
+        super().__init__()
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        self._autocast_type = AUTOCAST_TYPES.get(precision)
+        self._label_smoothing = label_smoothing
+        self.network = network.to(memory_format=self._layout)
+        for name, levels in (("mean", spec.PIXEL_MEAN), ("deviation", spec.PIXEL_DEVIATION)):
+            self.register_buffer(name, 255 * torch.tensor(levels).view(3, 1, 1), persistent=False)
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        images = pixels.permute(0, 3, 1, 2).contiguous(memory_format=self._layout).to(self.mean.dtype)
+        images = images.sub_(self.mean).div_(self.deviation)
+        with torch.autocast(pixels.device.type, self._autocast_type, enabled=self._autocast_type is not None):
+            logits = self.network(images)
+        return functional.cross_entropy(
+            logits.to(images.dtype), labels, label_smoothing=self._label_smoothing
+        )

@@ -1,0 +1,75 @@
+"""`python -m trainmark.worker RUN_FOLDER` trains as the rank that the variable RANK names."""
+
+import contextlib
+import faulthandler
+import os
+import platform
+import signal
+import sys
+import traceback
+from pathlib import Path
+from types import FrameType
+
+from trainmark.spec.errors import RunFailure, is_disk_full
+from trainmark.spec.events import EventWriter, events_path, log_path
+from trainmark.spec.files import read_record
+from trainmark.spec.job import JOB_FILE, Job
+from trainmark.spec.lifeline import die_with_parent
+from trainmark.spec.outcome import DISK_FULL_EXIT_STATUS, OUT_OF_MEMORY
+
+
+def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    # A launcher stops the other ranks when one dies. Saying so tells them apart from that one.
+    raise RunFailure("rank_died", "It was stopped by SIGTERM")
+
+
+def _prepare_process(job: Job, rank: int, folder: Path) -> None:
+    with log_path(folder, rank).open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    os.sched_setaffinity(0, job.cpus(rank))
+    with contextlib.suppress(OSError):  # should memory run out after all, the kernel takes this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    signal.signal(signal.SIGTERM, _on_sigterm)
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    if isinstance(error, RunFailure):
+        return error.code, str(error)
+    if isinstance(error, MemoryError):
+        return OUT_OF_MEMORY, "The host ran out of memory"
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return "disk_full" if is_disk_full(error) else "error", f"{type(error).__name__}: {first_line}"
+
+
+def _run(folder: Path, rank: int) -> int:
+    job = read_record(folder / JOB_FILE, Job)
+    _prepare_process(job, rank, folder)
+    events = EventWriter(events_path(folder, rank))
+    events.write("start", rank=rank, host=platform.node(), pid=os.getpid(), cpus=job.cpus(rank))
+    try:
+        # Only now, since libraries size their thread pools by the cores that they find.
+        from trainmark.worker.rank import run_rank
+
+        run_rank(job, rank, events)
+    except Exception as error:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        traceback.print_exc()
+        code, message = _describe(error)
+        events.write("error", code=code, message=message)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    try:
+        status = _run(Path(sys.argv[1]), int(os.environ["RANK"]))
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        status = DISK_FULL_EXIT_STATUS
+    if status:
+        os._exit(status)  # a framework's own clean-up may wait for ranks that are gone

@@ -1,0 +1,80 @@
+"""What the loop needs of a framework."""
+
+import importlib
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.data.loader import Batch
+from trainmark.spec.frameworks import FRAMEWORKS
+from trainmark.spec.job import Job
+from trainmark.spec.machine import Capabilities
+
+# By torchvision's names and in its shapes.
+Weights = dict[str, NDArray[np.float32]]
+
+
+class Reading(NamedTuple):
+    """One finished step, by the device's clock."""
+
+    loss: float
+    step_s: float  # since the step before it ended
+    wait_s: float  # the part of that in which the device had no batch
+    compute_s: float  # from having the batch to the last gradient, so without the wait for other ranks
+    skipped: bool  # by the loss scale
+
+
+class Device(NamedTuple):
+    name: str
+    threads: int
+    gpu_uuid: str | None
+
+
+class Backend(Protocol):
+    device: Device
+
+    def load_weights(self, weights: Weights) -> None: ...
+
+    def export_weights(self) -> Weights: ...
+
+    def resident(self, batch: Batch) -> Callable[[], None]:
+        """Copies a batch to the device once. Each call of the result trains one step on it."""
+
+    def step(self, batch: Batch) -> None:
+        """May return before the device has finished, but not before it is done with `batch`."""
+
+    def readings(self) -> list[Reading]:
+        """The steps that finished since the last call, without waiting for any."""
+
+    def synchronise(self) -> None:
+        """Returns when the device has finished every step."""
+
+    def restart_meters(self) -> None:
+        """The next step's time counts from now."""
+
+    def largest(self, value: int) -> int:
+        """The largest of all ranks' values. It waits for the other ranks, and not for the device."""
+
+    def awaits_peers(self) -> bool:
+        """Whether only the all-reduce holds up the current step. Another thread calls this."""
+
+    def compilations(self) -> int: ...
+
+    def peak_device_memory_bytes(self) -> int | None:
+        """None where the device's memory is the process's own."""
+
+    def close(self) -> None: ...
+
+
+class BackendModule(Protocol):
+    def probe(self) -> Capabilities: ...
+
+    def create(self, job: Job, rank: int) -> Backend: ...
+
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+
+def import_backend(framework: str) -> BackendModule:
+    return cast(BackendModule, importlib.import_module(FRAMEWORKS[framework].module))

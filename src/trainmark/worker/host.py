@@ -1,0 +1,123 @@
+"""Describing this host, within the limits that a container or a scheduler sets."""
+
+import contextlib
+import importlib.metadata
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from trainmark import __version__
+from trainmark.spec.machine import Host
+from trainmark.worker import nvml
+
+_LIBRARIES = ("numpy", "pillow", "simplejpeg", "cykooz.resizer", "nvidia-ml-py", "triton")
+_RELEVANT_VARIABLE = re.compile(
+    r"(CUDA|CUDNN|CUBLAS|NCCL|NVIDIA|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|GLOO|UCX|FI"
+    r"|OMP|GOMP|KMP|MKL|ONEDNN|DNNL|MALLOC)_\w+|GLIBC_TUNABLES|LD_PRELOAD|LD_LIBRARY_PATH"
+)
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|LICENSE|PRIVATE", re.I)
+_SECRET_VALUE = re.compile(r"://|(key|token|secret|password)=", re.I)
+
+
+def describe_host() -> Host:
+    total, available = memory_bytes()
+    return Host(
+        name=platform.node(),
+        os=_operating_system(),
+        kernel=platform.release(),
+        architecture=platform.machine(),
+        cpu=cpu_name(),
+        cores=usable_cores(os.sched_getaffinity(0)),
+        memory_bytes=total,
+        available_memory_bytes=available,
+        gpu_driver=nvml.driver_version(),
+        installed_gpus=nvml.installed_gpus(),
+        versions=_versions(),
+        variables=relevant_variables(os.environ),
+    )
+
+
+def relevant_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that bear on speed. Addresses are left out with the secrets, since they may hold a login."""
+    return {
+        name: value
+        for name, value in sorted(variables.items())
+        if _RELEVANT_VARIABLE.fullmatch(name)
+        and not _SECRET_NAME.search(name)
+        and not _SECRET_VALUE.search(value)
+    }
+
+
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.+)", _read(Path("/proc/cpuinfo")), re.M)
+    return found[1].strip() if found else platform.machine()
+
+
+def usable_cores(cpus: set[int], root: Path = Path("/")) -> list[list[int]]:
+    """Physical cores in the order of their sockets, as many as a CPU quota can keep busy."""
+    cores: dict[tuple[str, str], list[int]] = {}
+    for cpu in sorted(cpus):
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        socket, siblings = _read(topology / "physical_package_id"), _read(topology / "thread_siblings_list")
+        cores.setdefault((socket.zfill(8), siblings or str(cpu)), []).append(cpu)
+    ordered = [cores[key] for key in sorted(cores, key=lambda key: (key[0], cores[key]))]
+    for group in _control_groups("cpu", root):
+        version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        if quota := re.fullmatch(r"(\d+) (\d+)", _read(group / "cpu.max") or version_1):
+            del ordered[math.ceil(int(quota[1]) / int(quota[2])) :]
+    return ordered
+
+
+def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:
+    """The total, and what is available now."""
+    sizes = dict(re.findall(r"(\w+): +(\d+) kB", _read(root / "proc/meminfo")))
+    total, available = 1024 * int(sizes["MemTotal"]), 1024 * int(sizes["MemAvailable"])
+    for group in _control_groups("memory", root):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # Cached files are given back on demand, so they count as available.
+            held = re.findall(r"^(?:anon|shmem|total_rss) (\d+)", _read(group / "memory.stat"), re.M)
+            total, available = min(total, int(limit)), min(available, int(limit) - sum(map(int, held)))
+    return total, max(available, 0)
+
+
+def peak_memory_bytes() -> int:
+    """Of this process alone. getrusage would carry over the peak of the process that started it."""
+    found = re.search(r"VmHWM:\s+(\d+) kB", _read(Path("/proc/self/status")))
+    return 1024 * int(found[1]) if found else 0
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and those above it, in either version of cgroups."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _operating_system() -> str:
+    try:
+        return platform.freedesktop_os_release()["PRETTY_NAME"]
+    except OSError:
+        return platform.system()
+
+
+def _versions() -> dict[str, str]:
+    versions = {"trainmark": __version__, "python": platform.python_version()}
+    versions["libc"] = " ".join(platform.libc_ver())
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return versions
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,75 @@
+"""What NVIDIA's management library says about the GPUs. Whatever it cannot say is None."""
+
+from collections.abc import Callable
+from typing import Any
+
+try:
+    import pynvml
+except ImportError:
+    pynvml = None
+
+# The bits of nvmlClocksEventReasons that mean a GPU is held back.
+_THROTTLE_REASONS = {
+    0x04: "power_cap",
+    0x08: "hardware_slowdown",
+    0x20: "software_thermal",
+    0x40: "hardware_thermal",
+    0x80: "power_brake",
+}
+
+
+def _started() -> bool:
+    if pynvml is None:
+        return False
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return False
+    return True
+
+
+def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return question(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def driver_version() -> str | None:
+    return _ask(pynvml.nvmlSystemGetDriverVersion) if _started() else None
+
+
+def installed_gpus() -> list[str]:
+    count = _ask(pynvml.nvmlDeviceGetCount) if _started() else 0
+    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count or 0)]
+    return [(_ask(pynvml.nvmlDeviceGetName, handle) if handle else None) or "unknown" for handle in handles]
+
+
+class GpuSampler:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    @staticmethod
+    def find(uuid: str) -> "GpuSampler | None":
+        """By UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES."""
+        handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid) if _started() else None
+        return GpuSampler(handle) if handle else None
+
+    def sample(self) -> dict[str, Any]:
+        gpu = self._handle
+        milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, gpu)
+        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, gpu)
+        if reasons is None:  # drivers before 535 know only the old name
+            reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu)
+        return {
+            "sm_clock_mhz": _ask(pynvml.nvmlDeviceGetClockInfo, gpu, pynvml.NVML_CLOCK_SM),
+            "memory_clock_mhz": _ask(pynvml.nvmlDeviceGetClockInfo, gpu, pynvml.NVML_CLOCK_MEM),
+            "power_w": None if milliwatts is None else milliwatts / 1000,
+            "temperature_c": _ask(pynvml.nvmlDeviceGetTemperature, gpu, pynvml.NVML_TEMPERATURE_GPU),
+            "throttle_reasons": [name for bit, name in _THROTTLE_REASONS.items() if (reasons or 0) & bit],
+            "ecc_corrected": self._ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+            "ecc_uncorrected": self._ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+        }
+
+    def _ecc_errors(self, kind: int) -> Any:
+        return _ask(pynvml.nvmlDeviceGetTotalEccErrors, self._handle, kind, pynvml.NVML_VOLATILE_ECC)

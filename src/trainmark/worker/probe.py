@@ -1,0 +1,16 @@
+"""Prints the environment as one line of JSON. It is a process of its own, since it imports a framework."""
+
+import dataclasses
+import json
+import sys
+
+from trainmark.spec.lifeline import die_with_parent
+from trainmark.spec.machine import Environment
+from trainmark.worker.backend import import_backend
+from trainmark.worker.host import describe_host
+
+if __name__ == "__main__":
+    die_with_parent()
+    host = describe_host()  # first, since a framework takes memory and may bind this thread to one core
+    environment = Environment(host, import_backend(sys.argv[1]).probe())
+    print("\n" + json.dumps(dataclasses.asdict(environment)))
