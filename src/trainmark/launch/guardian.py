@@ -1,0 +1,45 @@
+"""`python -m trainmark.launch.guardian SCRATCH COMMAND...` runs a command and leaves nothing of it behind.
+
+It ends the command's whole tree when its standard input closes, which also happens when the harness is
+killed.
+"""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from trainmark.spec.lifeline import adopt_orphans, die_with_parent
+
+
+def _end_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+
+
+def _guard(scratch: str, command: list[str]) -> int:
+    adopt_orphans()
+    for number in (signal.SIGTERM, signal.SIGINT):  # a scheduler signals every process of a job
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
+        while (status := child.poll()) is None:
+            if select.select([sys.stdin], [], [], 0.1)[0]:
+                return 0
+        return status if status >= 0 else 128 - status
+    finally:
+        _end_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    sys.exit(_guard(sys.argv[1], sys.argv[2:]))

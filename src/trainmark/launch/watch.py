@@ -1,0 +1,116 @@
+"""Following a run through its ranks' events, and telling when it hangs."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from trainmark.spec.events import COMPUTING, HEARTBEAT_S, WAITING_FOR_DATA, WAITING_FOR_PEERS, Event
+from trainmark.spec.job import Job
+from trainmark.spec.outcome import Outcome
+from trainmark.spec.units import format_duration
+
+DEFAULT_HANG_S = 30.0
+HANG_STEPS = 10
+# How many times longer a rank may take to start and to compile.
+STARTING_FACTOR = 20
+COMPILING_FACTOR = 60
+SHORTEST_START_S = 60.0
+# CUDA graphs are recorded in the steps after the first.
+_COMPILING_STEPS = 3
+_SILENT = "not responding"
+_MOST_SUSPECT_FIRST = (_SILENT, WAITING_FOR_DATA, COMPUTING, WAITING_FOR_PEERS)
+
+
+class Phase(IntEnum):
+    LAUNCHING = 0
+    STARTING = 1
+    WARMING_UP = 2
+    MEASURING = 3
+    FINISHING = 4
+    DONE = 5
+
+
+_PHASE_AFTER = {
+    "start": Phase.STARTING,
+    "ready": Phase.WARMING_UP,
+    "window_open": Phase.MEASURING,
+    "window_close": Phase.FINISHING,
+    "end": Phase.DONE,
+}
+
+
+@dataclass
+class RankState:
+    rank: int
+    progressed_at: float  # by the harness's clock, as is heard_at
+    heard_at: float
+    phase: Phase = Phase.LAUNCHING
+    pid: int | None = None
+    activity: str = COMPUTING
+    steps: int = 0
+    last_step_s: float = 0.0
+    loss: float | None = None
+    window_steps: int = 0
+    window_s: float = 0.0
+    error: tuple[str, str] | None = None  # code and message
+    weights_digest: str | None = None
+
+    def take(self, event: Event, now: float) -> None:
+        kind = event["event"]
+        self.heard_at = now
+        if kind in _PHASE_AFTER or kind == "step":
+            self.progressed_at = now
+            self.phase = _PHASE_AFTER.get(kind, self.phase)
+        if kind == "start":
+            self.pid = event["pid"]
+        elif kind == "heartbeat":
+            self.activity = event["activity"]
+        elif kind == "error":
+            self.error = event["code"], event["message"]
+        elif kind == "end":
+            self.weights_digest = event["weights_digest"]
+        elif kind == "step":
+            self.steps, self.last_step_s, self.loss = event["step"], event["step_s"], event["loss"]
+            if self.phase is Phase.MEASURING:
+                self.window_steps += 1
+                self.window_s += event["step_s"]
+
+
+def patience_s(job: Job, state: RankState) -> float:
+    """How long a rank may go without progress."""
+    base = job.hang_timeout_s or DEFAULT_HANG_S
+    if (
+        job.case.switches.get("compile")
+        and state.phase >= Phase.WARMING_UP
+        and state.steps < _COMPILING_STEPS
+    ):
+        return COMPILING_FACTOR * max(base, SHORTEST_START_S / STARTING_FACTOR)
+    if state.steps == 0:
+        return max(STARTING_FACTOR * base, SHORTEST_START_S)
+    return job.hang_timeout_s or max(DEFAULT_HANG_S, HANG_STEPS * state.last_step_s)
+
+
+def find_hang(job: Job, states: list[RankState], now: float) -> Outcome | None:
+    """One stuck rank stalls them all, so the blame goes to those that are not merely waiting."""
+    running = [state for state in states if state.phase < Phase.DONE]
+    stalled = [state for state in running if now - state.progressed_at > patience_s(job, state)]
+    if not stalled:
+        return None
+    stalled_s = now - min(state.progressed_at for state in stalled)
+
+    def doing(state: RankState) -> str:
+        is_silent = state.phase < Phase.WARMING_UP or now - state.heard_at > min(
+            stalled_s * 0.9, 3 * HEARTBEAT_S
+        )
+        return _SILENT if is_silent else state.activity
+
+    worst = min(map(doing, running), key=_MOST_SUSPECT_FIRST.index)
+    suspects = [state for state in running if doing(state) == worst]
+    earliest = min(state.phase for state in suspects)
+    suspects = [state for state in suspects if state.phase == earliest]
+    where = "while starting" if earliest < Phase.WARMING_UP else f"after step {suspects[0].steps}, {worst}"
+    cause = f"{name_ranks(suspects)} hung {where}: no progress for {format_duration(stalled_s)}"
+    return Outcome.failure("rank_hung", cause)
+
+
+def name_ranks(states: list[RankState]) -> str:
+    return ("Rank " if len(states) == 1 else "Ranks ") + ", ".join(str(state.rank) for state in states)
