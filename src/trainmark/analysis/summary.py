@@ -1,0 +1,104 @@
+"""The figures of every case in a result."""
+
+import statistics
+from dataclasses import dataclass, replace
+
+from trainmark.analysis import throughput
+from trainmark.analysis.checks import Doubt, find_doubts
+from trainmark.analysis.statistics import Statistics, describe
+from trainmark.results.record import Goal, Result, Run
+from trainmark.spec.job import FIT, Case
+from trainmark.spec.machine import Environment
+from trainmark.spec.outcome import FAILED, INTERRUPTED, OK, OUT_OF_MEMORY
+
+INCOMPLETE = "incomplete"
+
+
+@dataclass(frozen=True)
+class CaseSummary:
+    case: Case
+    goal: Goal
+    runs: list[Run]
+    status: str
+    batch_size: int | None
+    doubts: list[Doubt]
+    # All None without a successful run.
+    rates: Statistics | None = None
+    data_wait_share: float | None = None
+    peak_memory_bytes: int | None = None
+    speedup: float | None = None
+
+    @property
+    def successful_runs(self) -> list[Run]:
+        return [run for run in self.runs if run.succeeded]
+
+    @property
+    def images_per_second(self) -> float | None:
+        return self.rates.median if self.rates else None
+
+    @property
+    def per_device(self) -> float | None:
+        return self.images_per_second and self.images_per_second / self.case.devices
+
+    @property
+    def efficiency(self) -> float | None:
+        return self.speedup and self.speedup / self.case.devices
+
+    @property
+    def flops_per_second(self) -> float | None:
+        per_image = self.case.workload.training_flops(self.case.image_size)
+        return self.images_per_second and self.images_per_second * per_image
+
+
+@dataclass(frozen=True)
+class Summary:
+    result: Result
+    environment: Environment | None
+    cases: list[CaseSummary]
+
+
+def summarise(result: Result) -> Summary:
+    latest = result.invocations[-1] if result.invocations else None
+    goals = latest.goals if latest else [Goal(repeats=1)] * len(result.cases)
+    environment = result.invocations[0].environment if result.invocations else None
+    cases = [_summarise_case(result, index, goal, environment) for index, goal in enumerate(goals)]
+    return Summary(result, environment, [replace(case, speedup=_speedup(case, cases)) for case in cases])
+
+
+def _summarise_case(result: Result, index: int, goal: Goal, environment: Environment | None) -> CaseSummary:
+    case = result.cases[index]
+    runs = result.runs_of(index) or _fruitless_trial(result.runs_of(index, FIT))
+    successful = [run for run in runs if run.succeeded]
+    if len(successful) >= goal.repeats:
+        status = OK
+    elif runs and runs[-1].outcome.status in (OUT_OF_MEMORY, FAILED, INTERRUPTED):
+        status = runs[-1].outcome.status
+    else:
+        status = INCOMPLETE
+    batch_size = runs[-1].job.batch_size if runs else case.batch_size
+    summary = CaseSummary(case, goal, runs, status, batch_size, find_doubts(case, runs, environment))
+    if not successful:
+        return summary
+    return replace(
+        summary,
+        rates=describe([throughput.images_per_second(run) for run in successful]),
+        data_wait_share=statistics.median(map(throughput.data_wait_share, successful)),
+        peak_memory_bytes=max(map(throughput.peak_memory_bytes, successful)),
+    )
+
+
+def _fruitless_trial(trials: list[Run]) -> list[Run]:
+    """The trial that explains why a batch search found nothing."""
+    if not trials or trials[-1].succeeded:
+        return []
+    if trials[-1].outcome.status == OUT_OF_MEMORY and any(trial.succeeded for trial in trials):
+        return []
+    return trials[-1:]
+
+
+def _speedup(summary: CaseSummary, all_cases: list[CaseSummary]) -> float | None:
+    for base in all_cases:
+        is_base = base.case.devices == 1 and base.case.scales_with(summary.case)
+        if is_base and base.batch_size == summary.batch_size and base.rates and summary.rates:
+            return summary.rates.median / base.rates.median
+    return None

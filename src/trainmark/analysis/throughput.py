@@ -1,0 +1,55 @@
+"""The figures of one successful run."""
+
+import itertools
+import statistics
+
+from trainmark.results.record import Run
+
+TIMELINE_PARTS = 10
+
+
+def window_s(run: Run) -> float:
+    return max(rank.window_s for rank in run.ranks)
+
+
+def images_per_second(run: Run) -> float:
+    return run.steps * run.job.global_batch / window_s(run)
+
+
+def rate_between(run: Run, first: int, stop: int) -> float:
+    """Over the window's steps from `first` up to `stop`."""
+    return (stop - first) * run.job.global_batch / max(sum(rank.step_s[first:stop]) for rank in run.ranks)
+
+
+def timeline(run: Run) -> list[float]:
+    """The rate in equal parts of the window."""
+    parts = min(TIMELINE_PARTS, run.steps)
+    edges = [run.steps * part // parts for part in range(parts + 1)]
+    return [rate_between(run, first, stop) for first, stop in itertools.pairwise(edges)]
+
+
+def data_wait_share(run: Run) -> float:
+    """On the rank that waited longest, since the others then wait for it."""
+    return max(sum(rank.wait_s) for rank in run.ranks) / window_s(run)
+
+
+def peak_memory_bytes(run: Run) -> int:
+    return max(rank.peak_memory_bytes for rank in run.ranks)
+
+
+def compile_s(run: Run) -> float | None:
+    """What the warm-up took beyond as many ordinary steps."""
+    if not run.job.case.switches.get("compile"):
+        return None
+    rank = run.ranks[0]
+    return max(0.0, sum(rank.warmup_step_s) - len(rank.warmup_step_s) * statistics.median(rank.step_s))
+
+
+def own_step_s(run: Run) -> list[float]:
+    """For each rank, its mean time per step before it waits for the others."""
+    return [(sum(rank.wait_s) + sum(rank.compute_s)) / run.steps for rank in run.ranks]
+
+
+def is_cycled(run: Run) -> bool:
+    images = run.job.case.data.images
+    return images is not None and run.images_read > images

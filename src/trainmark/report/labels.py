@@ -1,0 +1,85 @@
+"""Naming cases by what they share and by what tells them apart."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from trainmark.spec.job import Case, DataSet
+from trainmark.spec.switches import SWITCHES
+from trainmark.spec.units import counted, format_bytes
+
+
+def _switch(name: str) -> Callable[[Case], str]:
+    return lambda case: {True: "on", False: "off", None: "-"}[case.switch_overrides.get(name)]
+
+
+def _loss_scale(case: Case) -> str:
+    return f"{case.loss_scale:g}" if case.loss_scale_mode == "static" else case.loss_scale_mode or "-"
+
+
+# Settings that get a column only where cases differ in them. A dash means that one does not apply.
+_SETTINGS: dict[str, Callable[[Case], str]] = {
+    "framework": lambda case: case.framework,
+    "device": lambda case: case.device_type,
+    "cores": lambda case: str(case.cores_per_device),
+    "model": lambda case: case.model,
+    "px": lambda case: str(case.image_size),
+    "data": lambda case: Path(case.data.path or "").name if case.data.kind == "folder" else case.data.kind,
+    "profile": lambda case: case.profile,
+    **{switch.name: _switch(switch.name) for switch in SWITCHES},
+    "loss scale": _loss_scale,
+    "decoder": lambda case: case.decoder or "-",
+    "workers": lambda case: str(case.workers or "-"),
+    "prefetch": lambda case: str(case.prefetch or "-"),
+    "warm-up": lambda case: str(case.warmup),
+    "steps": lambda case: str(case.steps),
+    "seconds": lambda case: f"{case.min_seconds:g}",
+    "rate/256": lambda case: f"{case.recipe.rate_per_256_images:g}",
+    "budget": lambda case: format_bytes(case.memory_budget_bytes) if case.memory_budget_bytes else "auto",
+    "seed": lambda case: str(case.seed),
+}
+
+
+def varying_settings(cases: list[Case]) -> dict[str, list[str]]:
+    """By column title, the value of each case."""
+    columns = {title: [value(case) for case in cases] for title, value in _SETTINGS.items()}
+    if len(set(columns["data"])) < len({case.data for case in cases}):  # two folders of one name
+        columns["data"] = [case.data.path or case.data.kind for case in cases]
+    optional = {"loss scale", "decoder", "workers", "prefetch"}
+    return {
+        title: values
+        for title, values in columns.items()
+        if len(set(values) - ({"-"} if title in optional else set())) > 1
+    }
+
+
+def case_labels(cases: list[Case]) -> list[str]:
+    varying = varying_settings(cases)
+    return [
+        ", ".join(
+            [
+                counted(case.devices, "device"),
+                case.precision,
+                f"batch {case.batch_size or 'max'}",
+                *(f"{title} {values[index]}" for title, values in varying.items() if values[index] != "-"),
+            ]
+        )
+        for index, case in enumerate(cases)
+    ]
+
+
+def describe_data(data: DataSet) -> str:
+    if data.kind == "synthetic":
+        return "synthetic, one random batch that stays on the device"
+    contents = f"{counted(data.images or 0, 'image')} in {counted(data.classes or 0, 'class')}"
+    return (
+        f"sample, generated JPEGs ({contents})"
+        if data.kind == "sample"
+        else f"folder {data.path} ({contents})"
+    )
+
+
+def describe_window(case: Case) -> str:
+    window = counted(case.steps, "step")
+    if case.min_seconds:
+        window = f"at least {window} and {case.min_seconds:g} s"
+    return f"{window}, after {case.warmup} to warm up"

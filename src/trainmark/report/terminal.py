@@ -1,0 +1,156 @@
+"""A summary as plain text. Its table is never cut to the terminal's width, since it is pasted and logged."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from trainmark.analysis import throughput
+from trainmark.analysis.acceptance import Verdict, judge
+from trainmark.analysis.summary import CaseSummary, Summary
+from trainmark.report.labels import describe_data, describe_window, varying_settings
+from trainmark.spec.job import Case
+from trainmark.spec.machine import Environment
+from trainmark.spec.outcome import OK
+from trainmark.spec.units import counted, format_bytes, format_duration, format_rate
+from trainmark.spec.workload import STANDARD_MODEL
+
+_WIDTH = 110
+_SOAK_S = 60
+
+
+def _flops(count: float) -> str:
+    return f"{count / 1e12:,.1f} T" if count >= 1e12 else f"{count / 1e9:.1f} G"
+
+
+def _or_dash(value: float | None, word: Callable[[float], str]) -> str:
+    return "-" if value is None else word(value)
+
+
+# Titles have two lines.
+_FIGURES: dict[str, Callable[[CaseSummary], str]] = {
+    "runs": lambda row: f"{len(row.successful_runs)}/{row.goal.repeats}",
+    "images/s\nin all": lambda row: (
+        format_rate(row.rates.median) if row.rates else row.status.replace("_", " ")
+    ),
+    "spread": lambda row: _or_dash(row.rates.spread if row.rates else None, "{:.1%}".format),
+    "images/s\nper device": lambda row: _or_dash(row.per_device, format_rate),
+    "speed-up": lambda row: _or_dash(row.speedup, "{:.2f}x".format),
+    "efficiency": lambda row: _or_dash(row.efficiency, "{:.1%}".format),
+    "data\nwait": lambda row: _or_dash(row.data_wait_share, "{:.1%}".format),
+    "peak\nmemory": lambda row: _or_dash(row.peak_memory_bytes, format_bytes),
+    "FLOP/s": lambda row: _or_dash(row.flops_per_second, _flops),
+}
+
+
+def render(summary: Summary) -> str:
+    sections = [
+        heading([row.case for row in summary.cases], summary.environment),
+        _table(summary.cases),
+        _section("Rate over the window, in tenths (images/s)", _timelines(summary.cases)),
+        _section("Not measured", _problems(summary.cases)),
+        _section("Warnings", _warnings(summary.cases)),
+        _verdicts(judge(summary)),
+        [f"Results: {summary.result.folder}"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def heading(cases: list[Case], environment: Environment | None) -> list[str]:
+    def each(word: Callable[[Case], str]) -> str:
+        return "; ".join(dict.fromkeys(filter(None, map(word, cases))))
+
+    def profile(case: Case) -> str:
+        return (
+            f"{case.profile} ({', '.join(name for name, on in case.switches.items() if on) or 'no switches'})"
+        )
+
+    facts = {
+        "Workload": each(
+            lambda case: (
+                f"{'ResNet-50 v1.5' if case.model == STANDARD_MODEL else case.model}, {case.image_size} px"
+            )
+        ),
+        "Machine": _machine(environment) if environment else "",
+        "Device": each(lambda case: _device(case)),
+        "Profile": each(profile),
+        "Data": each(lambda case: describe_data(case.data)),
+        "Loader": each(
+            lambda case: (case.decoder and f"{case.decoder}, {case.workers} workers per device") or ""
+        ),
+        "Window": each(describe_window),
+    }
+    return [f"{name:<9} {text}" for name, text in facts.items() if text]
+
+
+def _machine(environment: Environment) -> str:
+    host, framework = environment.host, environment.framework
+    gpus = [f"{count} x {name}" for name, count in Counter(gpu.name for gpu in framework.gpus).items()]
+    hardware = [*gpus, host.cpu, counted(len(host.cores), "core"), format_bytes(host.memory_bytes)]
+    return f"{', '.join(hardware)}; PyTorch {framework.versions.get('torch')}"
+
+
+def _device(case: Case) -> str:
+    cores = counted(case.cores_per_device, "core")
+    return f"a GPU with {cores}" if case.device_type == "gpu" else f"{cores} of the CPU"
+
+
+def _table(rows: list[CaseSummary]) -> list[str]:
+    columns = {
+        "case": [str(number) for number, _ in enumerate(rows, 1)],
+        **varying_settings([row.case for row in rows]),
+        "devices": [str(row.case.devices) for row in rows],
+        "precision": [row.case.precision for row in rows],
+        "batch": [str(row.batch_size or "max") for row in rows],
+        **{title: [figure(row) for row in rows] for title, figure in _FIGURES.items()},
+    }
+    aligned = []
+    for title, cells in columns.items():
+        upper, _, lower = title.rpartition("\n")
+        width = max(map(len, [upper, lower, *cells]))
+        aligned.append([text.rjust(width) for text in (upper, lower, "-" * width, *cells)])
+    return ["  ".join(line).rstrip() for line in zip(*aligned, strict=True)]
+
+
+def _section(title: str, entries: Iterable[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        _WIDTH, initial_indent="  ", subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )
+    lines = [wrapper.fill(entry) for entry in entries]
+    return [title, *lines] if lines else []
+
+
+def _timelines(rows: list[CaseSummary]) -> Iterator[str]:
+    for number, row in enumerate(rows, 1):
+        for run in row.successful_runs if row.case.min_seconds >= _SOAK_S else []:
+            rates = "  ".join(map(format_rate, throughput.timeline(run)))
+            yield f"case {number}, {format_duration(throughput.window_s(run))}: {rates}"
+
+
+def _problems(rows: list[CaseSummary]) -> Iterator[str]:
+    for number, row in enumerate(rows, 1):
+        for run in row.runs:
+            if not run.succeeded and row.status != OK:
+                yield f"case {number}, runs/{run.folder.name} [{run.outcome.code}]: {run.outcome.message}"
+
+
+def _warnings(rows: list[CaseSummary]) -> Iterator[str]:
+    cases: dict[tuple[str, str], list[str]] = {}
+    for number, row in enumerate(rows, 1):
+        for doubt in row.doubts:
+            cases.setdefault((doubt.code, doubt.message), []).append(str(number))
+    for (code, message), numbers in cases.items():
+        yield f"case{'s' if numbers[1:] else ''} {', '.join(numbers)} [{code}]: {message}"
+
+
+def _verdicts(verdicts: list[Verdict]) -> list[str]:
+    def line(verdict: Verdict) -> str:
+        def word(value: float) -> str:
+            is_rate = verdict.quantity == "images_per_second"
+            return f"{format_rate(value)} images/s" if is_rate else f"{value:.1%} efficiency"
+
+        measured = "no figure" if verdict.measured is None else word(verdict.measured)
+        outcome = "passes" if verdict.passed else "FAILS"
+        return f"case {verdict.case_number} {outcome}: {measured}, for a minimum of {word(verdict.minimum)}"
+
+    passed = all(verdict.passed for verdict in verdicts)
+    return _section(f"Acceptance: {'PASSED' if passed else 'FAILED'}", map(line, verdicts))

@@ -1,0 +1,102 @@
+"""What a result holds, once read."""
+
+from array import array
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainmark.spec.job import MEASURE, Case, Job
+from trainmark.spec.machine import Environment
+from trainmark.spec.outcome import OK, Outcome
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What an invocation asks of a case. Unlike the case, it may change when a sweep is resumed."""
+
+    repeats: int
+    hang_timeout_s: float | None = None
+    min_rate: float | None = None
+    min_efficiency: float | None = None
+
+
+@dataclass(frozen=True)
+class Invocation:
+    started: str
+    command: list[str]
+    environment: Environment
+    goals: list[Goal]  # one for each case
+
+
+@dataclass(frozen=True)
+class Sweep:
+    cases: list[Case]
+
+
+@dataclass(frozen=True)
+class GpuSample:
+    sm_clock_mhz: float | None
+    memory_clock_mhz: float | None
+    power_w: float | None
+    temperature_c: float | None
+    throttle_reasons: list[str]
+    ecc_corrected: int | None
+    ecc_uncorrected: int | None
+
+
+def _numbers() -> "array[float]":
+    return array("d")
+
+
+@dataclass
+class RankRecord:
+    """A rank that finished. Its steps are the window's."""
+
+    rank: int
+    device: str = ""
+    decoder: str | None = None
+    resizer: str | None = None
+    decoder_fallbacks: int = 0
+    startup_s: float = 0.0
+    warmup_step_s: "array[float]" = field(default_factory=_numbers)
+    window_s: float = 0.0
+    step_s: "array[float]" = field(default_factory=_numbers)
+    wait_s: "array[float]" = field(default_factory=_numbers)
+    compute_s: "array[float]" = field(default_factory=_numbers)
+    first_loss: float | None = None
+    last_loss: float | None = None
+    skipped_steps: int = 0
+    recompiles: int = 0
+    peak_memory_bytes: int = 0
+    gpu_samples: list[GpuSample] = field(default_factory=list)
+    gpu_window_samples: list[GpuSample] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    job: Job
+    outcome: Outcome
+    ranks: list[RankRecord]  # empty unless the run succeeded, so that a failed one yields no number
+
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome.status == OK
+
+    @property
+    def steps(self) -> int:
+        return len(self.ranks[0].step_s) if self.ranks else 0
+
+    @property
+    def images_read(self) -> int:
+        return (self.job.window.warmup + self.steps) * self.job.global_batch if self.succeeded else 0
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    cases: list[Case]
+    invocations: list[Invocation]
+    runs: list[Run]
+
+    def runs_of(self, case_index: int, purpose: str = MEASURE) -> list[Run]:
+        return [run for run in self.runs if (run.job.case_index, run.job.purpose) == (case_index, purpose)]

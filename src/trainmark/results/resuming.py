@@ -1,0 +1,48 @@
+"""Refusing to mix unlike runs in one result."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from trainmark.results.record import Result
+from trainmark.spec.errors import UsageError
+from trainmark.spec.job import Case
+from trainmark.spec.machine import Environment
+
+
+def check_resumable(stored: Result, cases: list[Case], environment: Environment) -> None:
+    change = None
+    if len(stored.cases) != len(cases):
+        change = f"the number of cases was {len(stored.cases)} and is now {len(cases)}"
+    elif stored.cases != cases:
+        change = next(filter(None, map(_first_change, stored.cases, cases)), "the cases differ")
+    elif stored.invocations:
+        change = _first_change(_identity(stored.invocations[0].environment), _identity(environment))
+    if change:
+        raise UsageError(
+            f"{stored.folder} holds a different sweep: {change}. "
+            "Repeat the first command to complete it, or give another --out."
+        )
+
+
+def _identity(environment: Environment) -> dict[str, Any]:
+    """Not the host's name, since a scheduler may resume a sweep on an equal host."""
+    host = environment.host
+    return {
+        "the processor": host.cpu,
+        "the GPUs": [gpu.name for gpu in environment.framework.gpus],
+        "the GPU driver": host.gpu_driver,
+        **host.versions,
+        **environment.framework.versions,
+    }
+
+
+def _first_change(old: Any, new: Any, name: str = "") -> str | None:
+    if old == new:
+        return None
+    if is_dataclass(old):
+        names = [field.name for field in fields(old) if field.compare]
+        old, new = ({key: getattr(record, key) for key in names} for record in (old, new))
+    if isinstance(old, dict):
+        changes = (_first_change(old.get(key), new.get(key), f"{name} {key}".strip()) for key in old | new)
+        return next(filter(None, changes), None)
+    return f"{name} was {old} and is now {new}"
