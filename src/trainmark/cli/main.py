@@ -1,0 +1,53 @@
+"""The `trainmark` command. Commands import their work only when they run, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+
+from trainmark import __version__
+from trainmark.cli import bench, report
+from trainmark.cli.output import EXIT_FAILED, EXIT_USAGE, print_error
+from trainmark.cli.parser import Parser
+from trainmark.spec.errors import UsageError, is_disk_full
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="trainmark", description="Measure a machine's training speed with ResNet-50 v1.5.")
+    parser.add_argument("--version", action="version", version=f"trainmark {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for command in (bench, report):
+        command.add_to(commands)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    as_json = "--json" in argv
+    _stop_cleanly_on_signals()
+    try:
+        options = build_parser().parse_command(argv)
+        options.command_line = ["trainmark", *argv]
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except UsageError as error:
+        print_error(str(error), as_json)
+        return EXIT_USAGE
+    except KeyboardInterrupt:
+        print_error("Interrupted.", as_json)
+        return EXIT_FAILED
+    except BrokenPipeError:  # as in `trainmark report DIR | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_FAILED
+    except OSError as error:
+        remedy = "The disk is full: free some space" if is_disk_full(error) else "Check the path and its disk"
+        print_error(f"{error}. {remedy}, then repeat the command.", as_json)
+        return EXIT_FAILED
+    return status
+
+
+def _stop_cleanly_on_signals() -> None:
+    """A scheduler's SIGTERM and a closed terminal end a sweep as Ctrl-C does, except under nohup."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)

@@ -1,0 +1,90 @@
+"""A sweep's progress, on standard error: a live bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from trainmark.analysis.throughput import images_per_second, peak_memory_bytes
+from trainmark.cli.output import print_note
+from trainmark.launch.watch import Phase, RankState
+from trainmark.report.labels import case_labels
+from trainmark.results.record import Run
+from trainmark.spec.job import FIT, Case, Job
+from trainmark.spec.units import counted, format_bytes, format_duration, format_rate
+
+_PLAIN_INTERVAL_S = 15.0
+# Drawing takes time from the cores that are being measured.
+_REDRAWS_PER_S = 2
+
+
+class Display:
+    def __init__(self, cases: list[Case], bar: Progress | None) -> None:
+        self._labels, self._bar = case_labels(cases), bar
+        self._task = bar.add_task("", total=1) if bar else None
+        self._job: Job | None = None
+        self._phase, self._printed_at = Phase.STARTING, 0.0
+
+    def run_started(self, job: Job, runs_left: int, seconds_left: float) -> None:
+        self._job, self._phase, self._printed_at = job, Phase.STARTING, time.monotonic()
+        outlook = f"{counted(runs_left, 'run')} and about {format_duration(seconds_left)} left"
+        if job.purpose == FIT:
+            outlook = f"trying batch {job.batch_size}"
+        print_note(f"case {job.case_index + 1}: {self._labels[job.case_index]} ({outlook})")
+
+    def run_progressed(self, ranks: list[RankState]) -> None:
+        assert self._job is not None
+        slowest = min(ranks, key=lambda state: (state.phase, state.steps))
+        text, done = _status(self._job, slowest)
+        now = time.monotonic()
+        if self._bar is not None and self._task is not None:
+            self._bar.update(self._task, description=text, completed=done)
+        elif slowest.phase < Phase.FINISHING and (
+            slowest.phase > self._phase or now - self._printed_at >= _PLAIN_INTERVAL_S
+        ):
+            print_note(f"  {text}")
+            self._phase, self._printed_at = slowest.phase, now
+
+    def run_ended(self, run: Run) -> None:
+        if not run.succeeded:
+            print_note(f"  {run.outcome.code}: {run.outcome.message} ({run.folder})")
+        elif run.job.purpose == FIT:
+            print_note(f"  fits, in {format_bytes(peak_memory_bytes(run))} per device")
+        else:
+            print_note(f"  {format_rate(images_per_second(run))} images/s")
+
+
+@contextlib.contextmanager
+def progress_display(cases: list[Case]) -> Iterator[Display]:
+    console = Console(stderr=True, soft_wrap=True)
+    if not sys.stderr.isatty() or console.is_dumb_terminal:
+        yield Display(cases, None)
+        return
+    columns = (SpinnerColumn(), BarColumn(24), TextColumn("{task.description}", markup=False))
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=_REDRAWS_PER_S, redirect_stdout=False
+    ) as bar:
+        yield Display(cases, bar)
+
+
+def _status(job: Job, state: RankState) -> tuple[str, float]:
+    """The words, and the share of the window that is done."""
+    window = job.window
+    if state.phase < Phase.WARMING_UP:
+        return "starting", 0.0
+    if state.phase is Phase.WARMING_UP:
+        is_compiling = job.case.switches["compile"] and not state.steps
+        return (
+            "compiling" if is_compiling else f"warming up: {state.steps} of {counted(window.warmup, 'step')}",
+            0.0,
+        )
+    if not state.window_s:
+        return "measuring", 0.0
+    done = min(
+        state.window_steps / window.steps, state.window_s / (window.min_seconds or state.window_s), 0.999
+    )
+    rate = format_rate(state.window_steps * job.global_batch / state.window_s)
+    return f"measuring: {done:.0%}, step {state.window_steps}, {rate} images/s, loss {state.loss:.3f}", done

@@ -1,0 +1,92 @@
+"""Carrying out a plan, or describing it, in front of the user."""
+
+import contextlib
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from trainmark.analysis.acceptance import succeeded
+from trainmark.analysis.summary import summarise
+from trainmark.cli.output import EXIT_FAILED, EXIT_OK, print_json, print_note, print_result
+from trainmark.cli.progress import progress_display
+from trainmark.launch.local import local_command
+from trainmark.report.document import summary_document
+from trainmark.report.labels import case_labels
+from trainmark.report.terminal import heading, render
+from trainmark.results.record import Invocation, Result
+from trainmark.results.store import open_store, read_resumable
+from trainmark.spec.errors import is_disk_full
+from trainmark.spec.job import MEASURE
+from trainmark.spec.units import counted, format_duration
+from trainmark.suite.batch_search import BATCH_STEP
+from trainmark.suite.jobs import make_job
+from trainmark.suite.planning import Plan
+from trainmark.suite.sweep import Backlog, run_sweep
+
+
+def run_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
+    invocation = Invocation(
+        datetime.now(UTC).isoformat(timespec="seconds"), command, plan.environment, plan.goals
+    )
+    with open_store(out, plan.cases, invocation) as store:
+        backlog = Backlog(plan, store.result)
+        print_note(f"{_expectation(plan, backlog)} Results go to {store.result.folder}")
+        try:
+            with contextlib.suppress(KeyboardInterrupt), progress_display(plan.cases) as display:
+                run_sweep(plan, store, backlog, display)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            print_note(f"trainmark: The disk is full ({error}). Free some space.")
+        summary = summarise(store.result)
+        document = summary_document(summary)
+        store.save_summary(document)
+    print_note("")
+    if as_json:
+        print_json(document)
+    else:
+        print_result(render(summary))
+    if Backlog(plan, store.result).runs_left() and not succeeded(summary):
+        print_note(f"To complete what is missing, repeat the command with --out {store.result.folder}")
+    return EXIT_OK if succeeded(summary) else EXIT_FAILED
+
+
+def describe_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
+    stored = read_resumable(out, plan.cases, plan.environment) if out else None
+    result = stored or Result(out or Path("OUT"), plan.cases, [], [])
+    backlog = Backlog(plan, result)
+    jobs = [
+        make_job(plan, index, MEASURE, case.batch_size or BATCH_STEP, [])
+        for index, case in enumerate(plan.cases)
+    ]
+    launches = [str(local_command(job, result.folder / "runs" / "RUN", Path("SCRATCH"))) for job in jobs]
+    if as_json:
+        document = summary_document(summarise(Result(result.folder, plan.cases, [], [])))
+        cases = [
+            case | {"repeats": goal.repeats, "launch": launch}
+            for case, goal, launch in zip(document["cases"], plan.goals, launches, strict=True)
+        ]
+        expected_s = round(backlog.seconds_left())
+        print_json(
+            {
+                "command": command,
+                "expected_s": expected_s,
+                "environment": asdict(plan.environment),
+                "cases": cases,
+            }
+        )
+        return EXIT_OK
+    lines = [*heading(plan.cases, plan.environment), ""]
+    for number, (label, launch) in enumerate(zip(case_labels(plan.cases), launches, strict=True), 1):
+        lines += [f"case {number}: {label}", f"  {launch}"]
+    print_result("\n".join([*lines, "", _expectation(plan, backlog)]))
+    return EXIT_OK
+
+
+def _expectation(plan: Plan, backlog: Backlog) -> str:
+    cases, runs = counted(len(plan.cases), "case"), backlog.runs_left()
+    if not runs:
+        return f"{cases}, with no run left to do."
+    search = " after the batch search" if any(case.batch_size is None for case in plan.cases) else ""
+    duration = format_duration(backlog.seconds_left())
+    return f"{cases}, {counted(runs, 'run')} to do: expect about {duration}{search}."

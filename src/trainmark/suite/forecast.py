@@ -1,0 +1,27 @@
+"""A rough guess at how long a run takes, for until one has been timed. No result depends on it."""
+
+from trainmark.spec.job import Case
+from trainmark.spec.machine import Environment
+
+_START_S = {"cpu": 6.0, "gpu": 20.0}
+_LAUNCHER_S = 4.0
+_COMPILE_S = 90.0
+# The share of a lone convolution's rate that a whole step reaches.
+_CPU_EFFICIENCY = {"tuned": 0.6, "stock": 0.35}
+_GPU_FLOPS = 30e12
+_TYPICAL_LARGEST_BATCH = {"cpu": 128, "gpu": 512}
+
+
+def run_seconds(case: Case, environment: Environment) -> float:
+    flops = _GPU_FLOPS
+    if case.device_type == "cpu":
+        cores = min(case.cores_per_device, len(environment.host.cores) / case.devices)
+        flops = environment.framework.core_flops * cores * _CPU_EFFICIENCY[case.profile]
+        if case.precision != "fp32":
+            flops *= 1.7 if case.precision in environment.framework.native_precisions["cpu"] else 0.1
+    batch = case.batch_size or _TYPICAL_LARGEST_BATCH[case.device_type]
+    step_s = batch * case.workload.training_flops(case.image_size) / flops
+    start_s = (
+        _START_S[case.device_type] + _LAUNCHER_S * (case.devices > 1) + _COMPILE_S * case.switches["compile"]
+    )
+    return start_s + case.warmup * step_s + max(case.steps * step_s, case.min_seconds)

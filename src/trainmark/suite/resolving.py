@@ -1,0 +1,153 @@
+"""From one request to a case that this host can run, or to the reason why it cannot."""
+
+from trainmark.data.decode import available_decoders
+from trainmark.spec.errors import UsageError
+from trainmark.spec.job import Case, DataSet
+from trainmark.spec.machine import Environment
+from trainmark.spec.recipe import Recipe
+from trainmark.spec.switches import SWITCHES, resolve_switches
+from trainmark.spec.units import counted, format_bytes
+from trainmark.spec.workload import STANDARD_IMAGE_SIZE, STANDARD_MODEL, WORKLOADS
+from trainmark.suite import defaults
+from trainmark.suite.matrix import Request
+from trainmark.suite.values import DYNAMIC_SCALE, LARGEST_BATCH
+
+# Each rank is a whole copy of the framework, so far more ranks than cores would only exhaust the host.
+_MAX_RANKS_PER_CORE = 8
+_LARGEST_BUDGET_SHARE = 0.9
+
+
+def with_devices(request: Request, environment: Environment) -> list[Request]:
+    """The request with its kind and count of devices settled. An open count is 1, and all GPUs."""
+    gpus, host = len(environment.framework.gpus), environment.host
+    if (
+        not gpus
+        and host.installed_gpus
+        and request.get("device_type") != "cpu"
+        and not _gpus_hidden(environment)
+    ):
+        raise UsageError(
+            f"The driver sees {counted(len(host.installed_gpus), 'GPU')} and the framework can use none. "
+            f"Install a build for driver {host.gpu_driver}, or measure the processor with --device-type cpu."
+        )
+    device_type = request.get("device_type", "gpu" if gpus else "cpu")
+    counts = (
+        [request["devices"]]
+        if "devices" in request
+        else sorted({1, gpus or 1} if device_type == "gpu" else {1})
+    )
+    if device_type == "gpu" and counts[-1] > gpus:
+        remedy = "Lower --devices" if gpus else "Use --device-type cpu"
+        raise UsageError(
+            f"The sweep needs {counted(counts[-1], 'GPU')}, and this host has {gpus}. "
+            f"{remedy}, or check CUDA_VISIBLE_DEVICES and the driver."
+        )
+    if device_type == "cpu" and counts[-1] > _MAX_RANKS_PER_CORE * len(host.cores):
+        raise UsageError(
+            f"Without GPUs, {counts[-1]} devices would share {counted(len(host.cores), 'core')}. "
+            f"Lower --devices: the limit is {_MAX_RANKS_PER_CORE} to a core."
+        )
+    return [request | {"device_type": device_type, "devices": count} for count in counts]
+
+
+def resolve_case(request: Request, data: DataSet, environment: Environment, most_devices: int) -> Case:
+    device_type, devices = request["device_type"], request["devices"]
+    workload = WORKLOADS[request.get("model", STANDARD_MODEL)]
+    image_size = request.get("image_size", STANDARD_IMAGE_SIZE)
+    cores = _cores_per_device(request, environment, most_devices)
+    requested_precision = request.get("precision", "amp" if device_type == "gpu" else "fp32")
+    precision = _precision(requested_precision, device_type, environment)
+    scale = request.get("loss_scale", DYNAMIC_SCALE) if precision == "fp16" else None
+    budget = _memory_budget(request, environment)
+
+    if device_type == "gpu":
+        memory = min(gpu.memory_bytes for gpu in environment.framework.gpus)
+    else:  # from the total and not what is free, so that a resumed sweep picks the same batch
+        memory = (budget or environment.host.memory_bytes * 2 // 3) // most_devices
+    image_bytes = defaults.activation_bytes(workload, image_size, precision)
+    batch = request.get("batch_size") or defaults.batch_size(device_type, cores, image_bytes, memory)
+    if batch == 1 and min(side for _, side in workload.layers(image_size)) == 1:
+        raise UsageError(f"BatchNorm cannot train on one image of {image_size} px. Raise --batch-size.")
+
+    profile = request.get("profile", "tuned")
+    overrides = {switch.name: request[switch.name] for switch in SWITCHES if switch.name in request}
+    pace = defaults.PACES[device_type]
+    loaded = data.kind != "synthetic"
+    prefetch = request.get("prefetch", pace.prefetch)
+    has_window = "steps" in request or "duration" in request
+    return Case(
+        framework=request["framework"],
+        model=workload.name,
+        workload_fingerprint=workload.fingerprint(),
+        recipe=Recipe(request["learning_rate"]) if "learning_rate" in request else Recipe(),
+        data=data,
+        image_size=image_size,
+        device_type=device_type,
+        nodes=1,
+        devices=devices,
+        cores_per_device=cores,
+        batch_size=None if batch == LARGEST_BATCH else batch,
+        precision=precision,
+        requested_precision=requested_precision,
+        loss_scale_mode=scale and ("dynamic" if scale == DYNAMIC_SCALE else "static"),
+        loss_scale=defaults.FIRST_DYNAMIC_SCALE if scale == DYNAMIC_SCALE else scale,
+        profile=profile,
+        switch_overrides=overrides,
+        switches=resolve_switches(profile, device_type, devices, overrides),
+        decoder=_decoder(request) if loaded else None,
+        workers=request.get("workers", defaults.workers(device_type, cores)) if loaded else 0,
+        prefetch=prefetch if loaded else 0,
+        warmup=request.get("warmup", prefetch + pace.warmup_beyond_prefetch),
+        steps=request.get("steps", 1 if has_window else pace.steps),
+        min_seconds=request.get("duration", 0.0 if has_window else pace.seconds),
+        memory_budget_bytes=budget,
+        seed=request.get("seed", 0),
+    )
+
+
+def _gpus_hidden(environment: Environment) -> bool:
+    return environment.host.variables.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def _cores_per_device(request: Request, environment: Environment, most_devices: int) -> int:
+    usable = len(environment.host.cores)
+    cores: int = request.get("cores_per_device", max(1, usable // most_devices))
+    if cores > usable:
+        raise UsageError(
+            f"A device cannot have {cores} cores on a host with {usable}. Lower --cores-per-device."
+        )
+    return cores
+
+
+def _precision(requested: str, device_type: str, environment: Environment) -> str:
+    native = environment.framework.native_precisions[device_type]
+    possible = native + environment.framework.emulated_precisions[device_type]
+    if requested == "amp":
+        mixed = [name for name in ("bf16", "fp16") if name in native]
+        if not mixed:
+            raise UsageError("This processor has no bf16 or fp16 instructions for amp. Use --precision fp32.")
+        return mixed[0]
+    if requested not in possible:
+        raise UsageError(
+            f"This {device_type.upper()} has no {requested}. Choose from: {', '.join(possible)}."
+        )
+    return requested
+
+
+def _memory_budget(request: Request, environment: Environment) -> int | None:
+    budget: int | None = request.get("memory_budget") if request["device_type"] == "cpu" else None
+    limit = _LARGEST_BUDGET_SHARE * environment.host.available_memory_bytes
+    if budget and budget > limit:
+        raise UsageError(
+            f"A memory budget of {format_bytes(budget)} could take this host down. "
+            f"Lower --memory-budget to {format_bytes(0.98 * limit)} or less."
+        )
+    return budget
+
+
+def _decoder(request: Request) -> str:
+    installed = available_decoders()
+    decoder: str = request.get("decoder", installed[0])
+    if decoder not in installed:
+        raise UsageError(f"The decoder {decoder} is not installed. Install it with: pip install {decoder}")
+    return decoder

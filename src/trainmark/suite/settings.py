@@ -1,0 +1,142 @@
+"""Every setting, once, for flags and suite files alike. It is light to import, as `--help` needs it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trainmark.spec.errors import UsageError
+from trainmark.spec.frameworks import FRAMEWORKS
+from trainmark.spec.switches import SWITCHES
+from trainmark.spec.workload import WORKLOADS
+from trainmark.suite import values
+
+# By setting, the values to sweep.
+Axes = dict[str, list[Any]]
+
+DATA_KEYWORDS = ("sample", "synthetic")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "amp")
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    read: Callable[[str], Any]
+    placeholder: str
+    description: str
+    is_axis: bool = True
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def parse(self, texts: list[str], source: str) -> list[Any]:
+        """Each text may list several values, with commas between them."""
+        words = [word for text in texts for word in self._split(text)]
+        if not words:
+            raise UsageError(f"{source} has no value. Give {self.placeholder}.")
+        if len(words) > 1 and not self.is_axis:
+            raise UsageError(f"{source} takes one value, and has {len(words)}. Give one, without commas.")
+        parsed = []
+        for word in words:
+            try:
+                parsed.append(self.read(word))
+            except ValueError as error:
+                raise UsageError(f"{source} cannot be {word[:60]!r}. {error}") from None
+        return list(dict.fromkeys(parsed))
+
+    def _split(self, text: str) -> list[str]:
+        if self.name == "data" and is_folder(text):  # whose name may hold a comma
+            return [text]
+        return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def is_folder(text: str) -> bool:
+    return os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112 (pathlib raises for odd names)
+
+
+def _data(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("Give a folder's path.")
+    return text.lower() if text.lower() in DATA_KEYWORDS else text
+
+
+def _choice(name: str, choices: tuple[str, ...], description: str) -> Setting:
+    return Setting(name, values.one_of(choices), "|".join(choices), description)
+
+
+GROUPS = {
+    "what to measure": (
+        Setting(
+            "data",
+            _data,
+            "PATH|sample|synthetic",
+            "class folders, generated JPEGs (the default), or one batch that stays on the device",
+        ),
+        Setting(
+            "devices", values.whole_number(1, 1024), "N", "how many train together (default: 1, and all GPUs)"
+        ),
+        _choice("precision", PRECISIONS, "amp picks bf16 or fp16 (default: amp on a GPU, fp32 on a CPU)"),
+        Setting("batch_size", values.batch_size, "N|max", "per device; max finds the largest that fits"),
+        _choice("profile", ("tuned", "stock"), "our fastest way (the default), or the framework as it comes"),
+        _choice("framework", tuple(FRAMEWORKS), "the framework that trains"),
+        _choice("device_type", ("cpu", "gpu"), "default: gpu where there is one"),
+        Setting(
+            "cores_per_device",
+            values.whole_number(1, 4096),
+            "N",
+            "default: the cores / the largest device count",
+        ),
+        Setting(
+            "loss_scale", values.loss_scale, "dynamic|N", "for fp16; a number is static (default: dynamic)"
+        ),
+        Setting("image_size", values.whole_number(8, 4096), "PX", "the side of the crop (default: 224)"),
+        _choice("model", tuple(WORKLOADS), "tiny is for trying a set-up in seconds (default: resnet50)"),
+        Setting(
+            "learning_rate", values.positive_number, "RATE", "per 256 images of all devices (default: 0.032)"
+        ),
+        Setting(
+            "seed", values.whole_number(0, 2**32 - 1), "N", "of the weights and the data order (default: 0)"
+        ),
+    ),
+    "how long": (
+        Setting("warmup", values.whole_number(0, 1_000_000), "W", "steps to skip before the window"),
+        Setting("steps", values.window_steps, "N", "steps to time (default: 20 s on a CPU, 30 s on a GPU)"),
+        Setting(
+            "duration", values.duration, "TIME", "a soak test: time at least this long, such as 90, 10m or 8h"
+        ),
+        Setting(
+            "repeats",
+            values.whole_number(1, 1000),
+            "R",
+            "launches per case (default: 5; 1 for a soak)",
+            False,
+        ),
+    ),
+    "limits": (
+        Setting(
+            "min_rate", values.positive_number, "RATE", "exit 1 if a case's images/s, in all, is lower", False
+        ),
+        Setting(
+            "min_efficiency", values.share, "SHARE", "exit 1 if scaling is worse, such as 0.9 or 90%", False
+        ),
+        Setting(
+            "memory_budget", values.size, "SIZE", "for all ranks on a CPU (default: 80% of what is free)"
+        ),
+        Setting(
+            "hang_timeout", values.duration, "TIME", "without progress (default: 30 s or ten steps)", False
+        ),
+    ),
+    "loader": (
+        Setting("workers", values.whole_number(1, 1024), "N", "decoding processes per device"),
+        Setting(
+            "prefetch", values.whole_number(1, 64), "N", "batches decoded ahead (default: 2; 4 for a GPU)"
+        ),
+        _choice("decoder", ("simplejpeg", "pillow"), "default: the first of these that is installed"),
+    ),
+    "switches (the profile sets them; each can be set alone)": tuple(
+        Setting(switch.name, values.on_or_off, "on|off", switch.description) for switch in SWITCHES
+    ),
+}
+
+SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}

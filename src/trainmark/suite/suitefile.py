@@ -1,0 +1,95 @@
+"""Reading a TOML suite file. Its keys are the flags' names."""
+
+import codecs
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from trainmark.spec.errors import UsageError, suggest
+from trainmark.suite.settings import DATA_KEYWORDS, SETTINGS, Axes, is_folder
+
+SUITE_FORMAT_VERSION = 1
+MAX_SUITE_BYTES = 2**20
+
+
+def read_suite(path: Path) -> list[Axes]:
+    """One set of axes for each `[[case]]`, or a single one for a file that has none."""
+    table = _normalised(_load(path), path)
+    version = table.pop("format_version", SUITE_FORMAT_VERSION)
+    if version not in range(1, SUITE_FORMAT_VERSION + 1):
+        raise UsageError(
+            f"{path} has format_version {version!r:.20}, and this trainmark reads up to "
+            f"{SUITE_FORMAT_VERSION}. Correct it, or upgrade trainmark."
+        )
+    cases = table.pop("case", None) or [{}]
+    cases = [cases] if isinstance(cases, dict) else cases
+    if not isinstance(cases, list) or not all(isinstance(case, dict) for case in cases):
+        raise UsageError(f"In {path}, case is no table. Start each case with a line [[case]].")
+    shared = _axes(table, path)
+    return [shared | _axes(_normalised(case, path), path) for case in cases]
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_SUITE_BYTES + 1)
+    except IsADirectoryError:
+        raise UsageError(f"{path} is a folder, not a suite file. For images, write --data {path}.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read the suite file {path}: {error.strerror}. Check its path.") from None
+    if len(content) > MAX_SUITE_BYTES:
+        raise UsageError(
+            f"{path} is over the limit of 1 MiB for a suite file. Check that it is the right file."
+        )
+    try:
+        return tomllib.loads(_decode(content).replace("\r\n", "\n").replace("\r", "\n"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Write lines such as devices = [1, 2] and precision = "fp32".'
+        ) from None
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")
+
+
+def _normalised(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    normalised = {}
+    for key, value in table.items():
+        name = key.strip().lower().lstrip("-").replace("-", "_")
+        if name in normalised:
+            raise UsageError(f"{path} sets {name} twice. Remove one, or list both values in one.")
+        normalised[name] = value
+    return normalised
+
+
+def _axes(table: dict[str, Any], path: Path) -> Axes:
+    axes = {}
+    for name, value in table.items():
+        if name not in SETTINGS:
+            raise UsageError(
+                f"{path} has the unknown setting {name[:60]!r}. {suggest(name, [*SETTINGS, 'case'])}"
+            )
+        texts = [str(item) for item in (value if isinstance(value, list) else [value])]
+        if name == "data" and texts:
+            axes[name] = [entry for text in texts for entry in _data_entries(text, path)]
+        else:
+            axes[name] = SETTINGS[name].parse(texts, f"In {path}, {name}")
+    return axes
+
+
+def _data_entries(text: str, path: Path) -> list[str]:
+    """A relative path starts from the suite file, so that the file works from any directory."""
+    beside = str(path.parent / text)
+    if text.strip() and text.lower() not in DATA_KEYWORDS and is_folder(beside):
+        return [beside]
+    entries = SETTINGS["data"].parse([text], f"In {path}, data")
+    return [
+        entry if entry.startswith("~") or entry in DATA_KEYWORDS else str(path.parent / entry)
+        for entry in entries
+    ]

@@ -1,0 +1,122 @@
+"""Running whatever a result folder still lacks."""
+
+import contextlib
+import time
+from typing import Protocol
+
+from trainmark.analysis.throughput import peak_memory_bytes
+from trainmark.launch.supervisor import run_job
+from trainmark.launch.watch import RankState
+from trainmark.results.record import Result, Run
+from trainmark.results.store import Store
+from trainmark.spec.job import FIT, MEASURE, Job
+from trainmark.spec.outcome import INTERRUPTED, OUT_OF_MEMORY
+from trainmark.suite import batch_search, forecast
+from trainmark.suite.jobs import cannot_fit, device_memory_bytes, make_job
+from trainmark.suite.planning import Plan
+
+
+class Listener(Protocol):
+    def run_started(self, job: Job, runs_left: int, seconds_left: float) -> None: ...
+
+    def run_progressed(self, ranks: list[RankState]) -> None: ...
+
+    def run_ended(self, run: Run) -> None: ...
+
+
+class Backlog:
+    """The runs that a result lacks. It follows the result as that grows."""
+
+    def __init__(self, plan: Plan, result: Result) -> None:
+        self._plan, self._result = plan, result
+        self.run_seconds = [forecast.run_seconds(case, plan.environment) for case in plan.cases]
+        # A case that fails gets no more runs until the next invocation.
+        self.given_up: set[int] = set()
+
+    def successes(self, index: int) -> int:
+        return sum(run.succeeded for run in self._result.runs_of(index))
+
+    def missing(self, index: int) -> int:
+        successes = self.successes(index)
+        # Out-of-memory is a case's result, unless the same batch has also been seen to fit.
+        too_large = not successes and any(
+            run.outcome.status == OUT_OF_MEMORY for run in self._result.runs_of(index)
+        )
+        return (
+            0 if too_large or index in self.given_up else max(0, self._plan.goals[index].repeats - successes)
+        )
+
+    def runs_left(self) -> int:
+        return sum(map(self.missing, range(len(self._plan.cases))))
+
+    def seconds_left(self) -> float:
+        return sum(self.missing(index) * seconds for index, seconds in enumerate(self.run_seconds))
+
+
+def run_sweep(plan: Plan, store: Store, backlog: Backlog, listener: Listener) -> None:
+    with contextlib.suppress(_Halt):
+        _Runner(plan, store, backlog, listener).run()
+
+
+class _Halt(Exception):
+    """No further run could succeed, or is wanted."""
+
+
+class _Runner:
+    def __init__(self, plan: Plan, store: Store, backlog: Backlog, listener: Listener) -> None:
+        self._plan, self._store, self._backlog, self._listener = plan, store, backlog, listener
+
+    def run(self) -> None:
+        """Cases take turns, so that a slow spell of the machine falls on all of them alike."""
+        backlog, batches = self._backlog, self._batch_sizes()
+        while waiting := [index for index in batches if backlog.missing(index)]:
+            index = min(waiting, key=backlog.successes)
+            began = time.monotonic()
+            if self._launch(index, MEASURE, batches[index]).succeeded:
+                backlog.run_seconds[index] = time.monotonic() - began
+            else:
+                backlog.given_up.add(index)
+
+    def _batch_sizes(self) -> dict[int, int]:
+        """A scaling study shares one batch: the largest that fits on its most devices."""
+        cases = self._plan.cases
+        batches: dict[int, int] = {}
+        for index in sorted(range(len(cases)), key=lambda index: -cases[index].devices):
+            measured = (run.job.batch_size for run in self._store.result.runs_of(index))
+            shared = (batch for other, batch in batches.items() if cases[other].scales_with(cases[index]))
+            if (
+                batch := cases[index].batch_size
+                or next(measured, 0)
+                or next(shared, 0)
+                or self._search(index)
+            ):
+                batches[index] = batch
+            else:
+                self._backlog.given_up.add(index)
+        return dict(sorted(batches.items()))
+
+    def _search(self, index: int) -> int | None:
+        limit = device_memory_bytes(self._plan, make_job(self._plan, index, FIT, batch_search.BATCH_STEP, []))
+        while True:
+            trials = {
+                run.job.batch_size: peak_memory_bytes(run) if run.succeeded else None
+                for run in self._store.result.runs_of(index, FIT)
+                if run.succeeded or run.outcome.status == OUT_OF_MEMORY
+            }
+            batch = batch_search.next_trial(trials, limit)
+            if batch is None:
+                return batch_search.largest_fitting(trials)
+            trial = self._launch(index, FIT, batch)
+            if not trial.succeeded and trial.outcome.status != OUT_OF_MEMORY:
+                return None
+
+    def _launch(self, index: int, purpose: str, batch_size: int) -> Run:
+        job = make_job(self._plan, index, purpose, batch_size, self._store.result.runs)
+        self._listener.run_started(job, self._backlog.runs_left(), self._backlog.seconds_left())
+        folder = self._store.begin_run(job)
+        outcome = cannot_fit(self._plan, job) or run_job(job, folder, self._listener.run_progressed)
+        run = self._store.end_run(folder, job, outcome)
+        self._listener.run_ended(run)
+        if run.outcome.code in (INTERRUPTED, "disk_full"):
+            raise _Halt
+        return run
