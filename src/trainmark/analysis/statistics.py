@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# Student's t at 97.5 %, for 1 to 4 degrees of freedom. From 5 on, the series below is within 0.1 %.
-_SMALL_T = (12.7062, 4.3027, 3.1824, 2.7764)
+# Student's t at 97.5 %, for 1 to 5 degrees of freedom. From 6 on, the series below is within 0.1 %.
+_SMALL_T = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ _POLL_S = 0.1
 # When one rank fails, the others fail of it. This long, the supervisor listens for the first cause.
 _GRACE_S = 1.0
 _EXIT_PATIENCE_S = 10.0
-_SECOND_HAND_CODES = ("error", "rank_died")
+# Errors that may only follow from another rank's, the likeliest first cause first.
+_SECOND_HAND_CODES = ("error", "rank_died", "lost_peer")
 
 
 def run_job(job: Job, run_folder: Path, show: Callable[[list[RankState]], None]) -> Outcome:
@@ -128,8 +129,8 @@ class _Supervisor:
                     OUT_OF_MEMORY, f"The kernel killed rank {first_dead} for lack of memory"
                 )
             return Outcome.failure("rank_died", f"Rank {first_dead} died{_describe_status(status)}")
-        if reported := [(state.heard_at, state.rank, state.error) for state in self._states if state.error]:
-            _, rank, (code, message) = min(reported)
+        if reported := [(state.rank, *state.error) for state in self._states if state.error]:
+            rank, code, message = min(reported, key=lambda error: _SECOND_HAND_CODES.index(error[1]))
             return Outcome.failure(code, f"Rank {rank} failed. {message}")
         return Outcome.failure("launch_failed", f"The launcher ended{_describe_status(launcher_status)}")
 

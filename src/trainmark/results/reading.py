@@ -1,6 +1,7 @@
 """Reading a result folder, whether it is finished or not. docs/results.md has the layout."""
 
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,9 +22,9 @@ RUNS = "runs"
 
 
 def serial_number(folder: Path) -> int:
-    """What a run's or an invocation's name starts with, or 0 for a stranger."""
-    digits = folder.name.partition("-")[0]
-    return int(digits) if digits.isdecimal() else 0
+    """What a run's or an invocation's name starts with, or 0 for a stranger such as a copy."""
+    name = re.fullmatch(r"([0-9]+)(-case[0-9]+(-fit[0-9]+)?)?", folder.name)
+    return int(name[1]) if name else 0
 
 
 def read_result(folder: Path) -> Result:

@@ -18,6 +18,7 @@ REMEDIES = {
     "disk_full": "Free some space, then repeat the command with the same --out.",
     "loader_died": "See the rank's log, and the kernel's for a lack of memory.",
     "rank_died": "See the rank's log, and the kernel's for a lack of memory or a device fault.",
+    "lost_peer": "See the other ranks' logs.",
     "rank_hung": "The ranks' logs show where they stood. If they were only slow, raise --hang-timeout.",
     "ranks_diverged": "Suspect a device or the link between devices.",
     "launch_failed": "See launcher.log in the run's folder.",

@@ -75,6 +75,8 @@ class BackendModule(Protocol):
 
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
+    def is_lost_peer(self, error: Exception) -> bool: ...
+
 
 def import_backend(framework: str) -> BackendModule:
     return cast(BackendModule, importlib.import_module(FRAMEWORKS[framework].module))

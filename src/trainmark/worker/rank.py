@@ -28,6 +28,8 @@ def run_rank(job: Job, rank: int, events: EventWriter) -> None:
     except Exception as error:
         if framework.is_out_of_memory(error):
             raise RunFailure(OUT_OF_MEMORY, f"Batch {job.batch_size} does not fit in memory") from error
+        if framework.is_lost_peer(error):
+            raise RunFailure("lost_peer", "It lost its connection to another rank") from error
         raise
     if loader:
         loader.close()

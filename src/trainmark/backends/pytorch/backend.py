@@ -17,9 +17,10 @@ from trainmark.data.loader import Batch
 from trainmark.spec.job import Job
 from trainmark.worker.backend import Backend, Reading, Weights
 
-__all__ = ["create", "is_out_of_memory", "probe"]
+__all__ = ["create", "is_lost_peer", "is_out_of_memory", "probe"]
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "std::bad_alloc", "_alloc_failed")
+_LOST_PEER_SIGNS = ("by peer", "broken pipe", "remote process exited")
 
 
 class PyTorchBackend:
@@ -117,3 +118,7 @@ def create(job: Job, rank: int) -> Backend:
 def is_out_of_memory(error: Exception) -> bool:
     """By its words, since the compiler, cuDNN, cuBLAS and the CPU's allocator each raise their own."""
     return any(sign in str(error).lower() for sign in _OUT_OF_MEMORY_SIGNS)
+
+
+def is_lost_peer(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _LOST_PEER_SIGNS)
