@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: bench test lint
+
+# Pass flags as in: make bench ARGS="--devices 1,2"
+bench: .venv/installed
+	@$(BIN)/trainmark bench $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("trainmark needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	@$(PYTHON) -m venv .venv
+
+# The installer talks on standard error, which leaves standard output to the result.
+.venv/installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing trainmark and PyTorch into .venv. The first time takes a few minutes." >&2
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable . >&2
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	@echo "Installing trainmark and its test tools into .venv. The first time takes a few minutes." >&2
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]" >&2
+	@touch $@ .venv/installed

@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from trainmark.data.sample import sample_jpeg
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINMARK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("TRAINMARK_TEST_DATA")
+    if not folder:
+        pytest.skip("TRAINMARK_TEST_DATA does not name a folder of real photos")
+    return Path(folder) / "data"
+
+
+@pytest.fixture(scope="session")
+def class_folders(tmp_path_factory):
+    """48 images in 4 classes."""
+    root = tmp_path_factory.mktemp("images")
+    for label in range(4):
+        (root / f"class {label}").mkdir()
+        for number in range(12):
+            (root / f"class {label}" / f"{number}.JPEG").write_bytes(sample_jpeg(label, number))
+    return root
+
+
+@pytest.fixture(scope="session")
+def gpu_count():
+    count = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
+    if not int(count):
+        pytest.skip("there is no NVIDIA GPU")
+    return int(count)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With TRAINMARK_NO_SKIPS, as in CI, only a GPU's absence may skip a test."""
+    report = yield
+    if report.skipped and os.environ.get("TRAINMARK_NO_SKIPS"):
+        lacks_data = "real_data" in item.fixturenames and not os.environ.get("TRAINMARK_TEST_DATA")
+        if not item.get_closest_marker("gpu") and not lacks_data:
+            report.outcome, report.longrepr = "failed", f"This test may not skip here: {report.longrepr[2]}"
+    return report
