@@ -20,7 +20,8 @@ class ProcessTree:
     def __init__(self, command: Command, run_folder: Path, scratch: Path) -> None:
         self._kernel_kills = _out_of_memory_kills()
         self._members: dict[int, psutil.Process] = {}
-        with (run_folder / LAUNCHER_LOG).open("xb") as log:
+        with (run_folder / LAUNCHER_LOG).open("xb", buffering=0) as log:
+            log.write(os.fsencode(f"{command}\n"))
             self._guardian = subprocess.Popen(
                 [sys.executable, "-m", "trainmark.launch.guardian", str(scratch), *command.arguments],
                 env=os.environ | command.variables,

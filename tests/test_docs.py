@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from trainmark.analysis import checks
+from trainmark.spec.outcome import REMEDIES
+from trainmark.suite.matrix import expand
+from trainmark.suite.settings import SETTINGS
+from trainmark.suite.suitefile import read_suite
+
+PROJECT = Path(__file__).parents[1]
+WARNING_CODES = re.findall(r'Doubt\(\s*"(\w+)"', Path(checks.__file__).read_text())
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("bench.md", [setting.flag for setting in SETTINGS.values()]),
+        ("bench.md", list(REMEDIES)),
+        ("method.md", WARNING_CODES),
+    ],
+)
+def test_every_flag_and_code_is_documented(page, names):
+    text = (PROJECT / "docs" / page).read_text()
+    assert names and [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_example_suite_reads():
+    [example] = re.findall(r"```toml\n(.*?)```", (PROJECT / "docs/bench.md").read_text(), re.S)
+    Path("example.toml").write_text(example)
+    assert len(expand(read_suite(Path("example.toml")), {})) == 8
