@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench test lint
+.PHONY: bench test lint peers
 
 # Pass flags as in: make bench ARGS="--devices 1,2"
 bench: .venv/installed
@@ -15,6 +15,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# DALI, TensorFlow and webdataset, without which the tests against them skip.
+peers: .venv/installed-dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[peers]"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("trainmark needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

@@ -4,25 +4,30 @@ Exits 1 if a ratio is off by more than 20 %.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from trainmark.data.decode import Decoder, available_decoders
-from trainmark.data.index import scan_class_folders
+import simplejpeg
+
+from trainmark.data.catalog import Catalog
+from trainmark.data.check import check_data
+from trainmark.data.decode import decode_with_pillow, measure
 from trainmark.data.sample import ensure_sample
 
 
 def contents(folder: Path) -> list[bytes]:
-    listing = scan_class_folders(folder)
-    return [(listing.root / name.decode()).read_bytes() for name in listing.names[:2000]]
+    index = check_data(folder.absolute(), Catalog()).main.index
+    return [index.read(image) for image in range(min(len(index), 2000))]
 
 
-def decoding_ms(decoder: Decoder, files: list[bytes]) -> float:
+def decoding_ms(decode: Callable[[bytes], object], files: list[bytes]) -> float:
     began = time.process_time()
     for content in files:
-        decoder.decode(content)
+        decode(content)
     return 1000 * (time.process_time() - began) / len(files)
 
 
@@ -31,13 +36,12 @@ def main() -> int:
     parser.add_argument("photos", type=Path, help="class folders of ImageNet photos")
     sets = [contents(ensure_sample(print)), contents(parser.parse_args().photos)]
 
-    pillow = Decoder("pillow")
     figures = {
         "KB per file": [statistics.fmean(map(len, files)) / 1000 for files in sets],
-        "kilopixels": [statistics.fmean(pillow.decode(file).size / 3000 for file in files) for files in sets],
+        "kilopixels": [statistics.fmean(math.prod(measure(file)) / 1000 for file in files) for files in sets],
     }
-    for name in available_decoders():
-        rounds = [[decoding_ms(Decoder(name), files) for files in sets] for _ in range(7)]
+    for name, decode in {"simplejpeg": simplejpeg.decode_jpeg, "pillow": decode_with_pillow}.items():
+        rounds = [[decoding_ms(decode, files) for files in sets] for _ in range(7)]
         figures[f"ms in {name}"] = [statistics.median(times) for times in zip(*rounds, strict=True)]
     for name, (sample, photos) in figures.items():
         print(f"{name}: sample {sample:.2f}, photos {photos:.2f}, ratio {sample / photos:.2f}")

@@ -7,7 +7,8 @@ from trainmark.analysis.summary import summarise
 from trainmark.results.reading import read_result
 from trainmark.results.record import Invocation
 from trainmark.results.store import open_store
-from trainmark.spec.job import MEASURE, DataSet
+from trainmark.spec.dataset import DataSet
+from trainmark.spec.job import MEASURE
 from trainmark.spec.machine import Capabilities, Environment, Gpu, Host
 from trainmark.spec.outcome import OK, Outcome
 from trainmark.suite.jobs import make_job
@@ -71,7 +72,14 @@ def rank_events(step_s, wait_s=0.0, compute_s=None, skipped=False, recompiles=0,
         *(step(number, seconds) for number, seconds in enumerate(step_s, len(warmup_s) + 1)),
         *({"event": "gpu"} | GPU_SAMPLE | sample for sample in gpu),
         {"event": "window_close", "steps": len(step_s), "seconds": sum(step_s), "recompiles": recompiles},
-        {"event": "end", "peak_memory_bytes": 10**9, "decoder_fallbacks": 0, "weights_digest": "d"},
+        {
+            "event": "end",
+            "peak_memory_bytes": 10**9,
+            "decoder_fallbacks": 0,
+            "skipped_images": 0,
+            "skipped_files": [],
+            "weights_digest": "d",
+        },
     ]
 
 

@@ -30,3 +30,10 @@ def test_the_example_suite_reads():
     [example] = re.findall(r"```toml\n(.*?)```", (PROJECT / "docs/bench.md").read_text(), re.S)
     Path("example.toml").write_text(example)
     assert len(expand(read_suite(Path("example.toml")), {})) == 8
+
+
+def test_every_finding_about_data_is_documented():
+    sources = "".join(file.read_text() for file in (PROJECT / "src/trainmark/data").rglob("*.py"))
+    codes = re.findall(r'Finding\(\s*"(\w+)"', sources)
+    text = (PROJECT / "docs/data.md").read_text() + (PROJECT / "docs/imagenet.md").read_text()
+    assert codes and [code for code in codes if f"`{code}`" not in text] == []

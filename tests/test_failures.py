@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from commands import Background, bench, events, wait_for
+from data_sets import undecodable
 
 OUT = Path("out")
 ENDLESS = ("--duration", "1h")
@@ -31,7 +32,7 @@ def test_a_non_finite_loss_ends_its_case_and_the_others_still_run():
 
 def test_a_broken_image_is_named(tmp_path, class_folders):
     images = shutil.copytree(class_folders, tmp_path / "images")
-    (images / "class 2" / "5.JPEG").write_text("<html>Not found</html>")
+    (images / "class 2" / "5.JPEG").write_bytes(undecodable())
     run = last_run(bench("--devices", 2, "--data", images, *ENDLESS, status=1))
     assert run["code"] == "bad_image" and "class 2/5.JPEG" in run["message"]
 

@@ -1,168 +1,169 @@
 import contextlib
-import io
-import itertools
-import os
 import shutil
-import statistics
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from commands import bench, events, warning_codes
+from data_sets import data, index_of, jpeg, undecodable, write_tree
 from PIL import Image
-from torchvision.transforms import RandomResizedCrop
+from pixels import TOLERANCE, difference, real_files
 
-from trainmark.data import sample
-from trainmark.data.augment import random_crop
-from trainmark.data.decode import Decoder, available_decoders
-from trainmark.data.index import Index, index_path, save_index, scan_class_folders
-from trainmark.data.loader import Loader
-from trainmark.data.sampling import Sampler
-from trainmark.spec.errors import RunFailure, UsageError
+from trainmark.data.loaders.feed import FeedSettings
+from trainmark.data.loaders.sampling import Sampler
+from trainmark.spec.errors import RunFailure
+from trainmark.suite.loaders import decoder_for
+from trainmark.worker.feeds import start_feed
 
-DECODERS = available_decoders()
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
-def loader_for(folder, workers=2, decoder=DECODERS[0], seed=0, batch=6):
-    listing = scan_class_folders(folder)
-    save_index(listing)
-    index = Index(index_path(listing.fingerprint), listing.root)
-    return contextlib.closing(Loader(index, Sampler(len(index), batch, 0, 1, seed), 48, decoder, workers, 2))
+@pytest.fixture(
+    params=["trainmark", "framework", "dali-cpu", pytest.param("dali-gpu", marks=pytest.mark.gpu)]
+)
+def loader(request):
+    if request.param == "dali-gpu":
+        request.getfixturevalue("gpu_count")
+    if request.param.startswith("dali"):
+        pytest.importorskip("nvidia.dali")
+    return request.param
 
 
-def batches(folder, count=10, **options):
-    with loader_for(folder, **options) as loader:
-        return [[part.copy() for part in batch] for batch in itertools.islice(loader, count)]
+def feed(index, loader, workers=2, seed=0, batch=6, side=48, skip=False, rank=0, ranks=1):
+    decoder = decoder_for(loader, None)
+    settings = FeedSettings(str(index.path), index.header.fingerprint, side, decoder, workers, 2, skip)
+    sampler = Sampler(len(index), batch, rank, ranks, seed)
+    return contextlib.closing(start_feed(loader, "pytorch", settings, sampler))
 
 
-def reference_pixels(content, crop, side):
-    image = Image.open(io.BytesIO(content)).convert("RGB")
-    image = image.crop((crop.left, crop.top, crop.left + crop.width, crop.top + crop.height))
-    pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)).astype(int)
-    return pixels[:, ::-1] if crop.flip else pixels
+def taken(running):
+    import torch
+
+    batch = next(running)
+    return batch._replace(pixels=torch.from_dlpack(batch.pixels).cpu().numpy().copy())
 
 
-@given(st.integers(1, 200), st.integers(1, 20), st.integers(1, 5), st.integers(0, 99), st.integers(0, 300))
-def test_ranks_together_see_each_image_once_in_a_pass(images, batch, ranks, seed, offset):
-    samplers = [Sampler(images, batch, rank, ranks, seed, offset) for rank in range(ranks)]
-    steps = 2 * images // (batch * ranks) + 1
-    stream = np.concatenate([sampler.images(step) for step in range(steps) for sampler in samplers])
-    assert sorted(stream[:images]) == sorted(stream[images : 2 * images]) == list(range(images))
+def batches(index, loader, count=10, **options):
+    with feed(index, loader, **options) as running:
+        return [taken(running) for _ in range(count)]
 
 
-def test_the_order_changes_with_the_pass_and_the_seed():
-    orders = [Sampler(100, 100, 0, 1, seed).images(step).tolist() for seed, step in [(0, 0), (0, 1), (1, 0)]]
-    assert len(set(map(tuple, [*orders, range(100)]))) == 4
+def on_its_device(loader):
+    return ("--loader", loader, "--device-type", "gpu" if loader == "dali-gpu" else "cpu", "--compile", "off")
 
 
-@given(st.integers(1, 5000), st.integers(1, 5000), st.integers(0, 2**80))
-def test_a_crop_lies_inside_its_image(width, height, seed):
-    crop = random_crop(width, height, seed)
-    assert 0 <= crop.left < crop.left + crop.width <= width
-    assert 0 <= crop.top < crop.top + crop.height <= height
+@pytest.mark.parametrize("side", [64, 224])
+def test_every_loader_gives_pillows_pixels(loader, side, real_data, tmp_path):
+    (tmp_path / "all").mkdir()
+    for file in real_files(real_data):
+        (tmp_path / "all" / file.name).symlink_to(file)
+    index = index_of(tmp_path)
+    [batch] = batches(index, loader, count=1, batch=len(index), side=side)
+    assert len(set(batch.images)) == len(real_files(real_data))
+    for seed, image in enumerate(batch.images):
+        assert difference(batch.pixels[seed], index.read(image), seed) < TOLERANCE, index.name(image)
 
 
-def test_crops_are_distributed_as_torchvisions():
-    torch.manual_seed(0)
-    image = torch.empty(3, 375, 500)
-    theirs = np.array([RandomResizedCrop.get_params(image, [0.08, 1], [3 / 4, 4 / 3]) for _ in range(4000)])
-    crops = [random_crop(500, 375, seed) for seed in range(4000)]
-    ours = np.array([(crop.top, crop.left, crop.height, crop.width) for crop in crops])
-    assert np.abs(np.quantile(ours, [0.1, 0.5, 0.9], 0) - np.quantile(theirs, [0.1, 0.5, 0.9], 0)).max() < 10
-    assert statistics.fmean(crop.flip for crop in crops) == pytest.approx(0.5, abs=0.03)
+def test_batches_hold_the_samplers_images_with_their_crops_and_labels(loader, class_folders):
+    index, sampler = index_of(class_folders), Sampler(48, 6, 1, 2, seed=3)
+    for step, batch in enumerate(batches(index, loader, rank=1, ranks=2, seed=3)):
+        assert batch.images.tolist() == sampler.images(step).tolist()
+        for row, image in enumerate(batch.images):
+            assert index.name(image).startswith(f"class {batch.labels[row]}/")
+            assert (
+                difference(batch.pixels[row], index.read(image), sampler.first_seed(step) + row) < TOLERANCE
+            )
 
 
-@pytest.mark.filterwarnings("ignore:Palette images")
-@pytest.mark.parametrize("name", DECODERS)
-def test_decoders_give_pillows_pixels(name, real_data):
-    decoder, target = Decoder(name), np.empty((224, 224, 3), np.uint8)
-    files = [*sorted(real_data.glob("photos/**/*.JPEG")), *sorted(real_data.glob("odd-images/*.*"))]
-    assert len(files) > 125
-    for seed, file in enumerate(files):
-        content = file.read_bytes()
-        crop = random_crop(*Image.open(file).size, seed)
-        decoder.crop_into(target, decoder.decode(content), crop)
-        assert np.abs(target - reference_pixels(content, crop, 224)).mean() < 0.5, file
+def test_batches_do_not_depend_on_the_workers(loader, class_folders):
+    index = index_of(class_folders)
+    one, many = (batches(index, loader, workers=workers) for workers in (1, 7))
+    assert all(np.array_equal(ours.pixels, theirs.pixels) for ours, theirs in zip(one, many, strict=True))
+    assert not np.array_equal(one[0].pixels, batches(index, loader, seed=1)[0].pixels)
 
 
-def test_batches_hold_the_right_crops_and_labels(class_folders):
-    names = scan_class_folders(class_folders).names
-    for step, (pixels, labels, images) in enumerate(batches(class_folders)):
-        for row, image in enumerate(images):
-            file = class_folders / names[image].decode()
-            crop = random_crop(*Image.open(file).size, 6 * step + row)
-            assert file.parent.name == f"class {labels[row]}"
-            assert np.abs(pixels[row] - reference_pixels(file.read_bytes(), crop, 48)).mean() < 0.5
+def test_our_batches_are_handed_over_without_a_copy(class_folders):
+    with feed(index_of(class_folders), "trainmark") as running:
+        slots = [next(running).pixels for _ in range(4)]
+    assert np.shares_memory(slots[0], slots[3]) and not np.shares_memory(slots[0], slots[1])
 
 
-def test_batches_do_not_depend_on_the_workers(class_folders):
-    one, many, reseeded = (
-        batches(class_folders, workers=1),
-        batches(class_folders, workers=9),
-        batches(class_folders, seed=1),
-    )
-    assert all(np.array_equal(ours[0], theirs[0]) for ours, theirs in zip(one, many, strict=True))
-    assert not np.array_equal(one[0][0], reseeded[0][0])
-
-
-def test_what_the_fast_decoder_cannot_read_falls_back_to_pillow(tmp_path):
+def test_what_a_fast_decoder_cannot_read_falls_back_to_pillow(loader, tmp_path):
     (tmp_path / "a").mkdir()
     Image.new("RGB", (30, 20), (200, 0, 0)).save(tmp_path / "a" / "png.JPEG", "PNG")
     Image.new("CMYK", (30, 20), (0, 255, 255, 55)).save(tmp_path / "a" / "cmyk.jpg")
-    with loader_for(tmp_path, batch=2) as loader:
-        assert np.abs(next(loader).pixels - np.array([200, 0, 0])).max() <= 2
-        assert loader.fallbacks == (2 if DECODERS[0] == "simplejpeg" else 0)
+    with feed(index_of(tmp_path), loader, batch=2) as running:
+        assert np.abs(taken(running).pixels - np.array([200, 0, 0])).max() <= 2
+        assert running.tally.fallbacks == (0 if decoder_for(loader, None) == "pillow" else 2)
 
 
-@pytest.mark.parametrize("decoder", DECODERS)
-@pytest.mark.parametrize("keep", [0, 10, 20_000])
-def test_a_truncated_image_is_named(tmp_path, decoder, keep):
-    (tmp_path / "a").mkdir()
-    (tmp_path / "a" / "cut.jpg").write_bytes(sample.sample_jpeg(0, 0)[:keep])
-    with pytest.raises(RunFailure, match=r"cut\.jpg") as raised:
-        batches(tmp_path, decoder=decoder)
+@pytest.mark.parametrize("content", [jpeg(0)[:-300], undecodable()], ids=["truncated", "undecodable"])
+def test_a_bad_image_is_named(loader, content, tmp_path):
+    write_tree(tmp_path, {"a/good.jpg": jpeg(1), "a/bad.jpg": content})
+    with pytest.raises(RunFailure, match=r"a/bad\.jpg") as raised:
+        batches(index_of(tmp_path), loader)
     assert raised.value.code == "bad_image"
 
 
-def test_litter_and_odd_names_do_not_disturb_the_index(tmp_path, class_folders):
-    train = shutil.copytree(class_folders, tmp_path / "set" / "Train")
-    for litter in (".DS_Store", "._0.JPEG", "Thumbs.db", "notes.txt"):
-        (train / "class 0" / litter).write_bytes(b"x")
-    (train / "empty").mkdir()
-    (train / "class 1" / "loop").symlink_to(train / "class 1")
-    assert scan_class_folders(train.parent).fingerprint == scan_class_folders(class_folders).fingerprint
-
-    (train / "猫").mkdir()
-    (train / "猫" / os.fsdecode(b"caf\xe9.Jpg")).symlink_to(train / "class 0" / "0.JPEG")
-    [[_, labels, _]] = batches(train, count=1, batch=49)
-    assert np.bincount(labels).tolist() == [12, 12, 12, 12, 1]
+def test_a_skipped_image_is_counted_and_its_stand_in_brings_its_own_label(loader, tmp_path):
+    index = index_of(
+        write_tree(tmp_path, {"a/bad.jpg": jpeg(0)[:-300], "b/1.jpg": jpeg(1), "b/2.jpg": jpeg(2)})
+    )
+    with feed(index, loader, batch=3, skip=True) as running:
+        assert [taken(running).labels.tolist() for _ in range(4)] == [[1, 1, 1]] * 4
+        assert (running.tally.skipped, running.tally.skipped_files) == (4, [str(tmp_path / "a/bad.jpg")])
 
 
-def test_more_classes_than_outputs_are_refused(tmp_path):
-    for label in range(1001):
-        (tmp_path / str(label)).mkdir()
-        (tmp_path / str(label) / "a.jpg").touch()
-    with pytest.raises(UsageError, match="1,000 classes"):
-        scan_class_folders(tmp_path)
+def test_a_file_that_changes_under_a_run_is_named(tmp_path):
+    index = index_of(write_tree(tmp_path, {"a/1.jpg": jpeg(1)}))
+    (tmp_path / "a/1.jpg").write_bytes(jpeg(1, (50, 50)))
+    with pytest.raises(RunFailure, match=r"1\.jpg: it has changed"):
+        batches(index, "trainmark")
+    index_of(tmp_path)
+    with pytest.raises(RunFailure, match="changed since it was checked"):
+        batches(index, "trainmark")
 
 
-def test_the_sample_is_made_once_and_mended_when_damaged(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRAINMARK_CACHE", str(tmp_path))
-    monkeypatch.setattr(sample, "IMAGES_PER_CLASS", 2)
-    announcements = []
-    made = scan_class_folders(sample.ensure_sample(announcements.append))
-    sample.ensure_sample(announcements.append)
-    assert (len(announcements), len(made.names), len(made.classes)) == (1, 20, 10)
+def test_every_loader_trains(loader, class_folders, tmp_path):
+    devices = 1 if loader == "dali-gpu" else 2
+    flags = ("--data", class_folders, "--devices", devices, "--warmup", 1, "--steps", 2)
+    [case] = bench(*flags, *on_its_device(loader))["cases"]
+    assert (case["status"], case["loader"]) == ("ok", loader)
+    seen = [
+        events(tmp_path / "out/runs/001-case1", rank, "end")[0]["first_images"] for rank in range(devices)
+    ]
+    assert len({image for images in seen for image in images}) == 24 * devices
 
-    next(tmp_path.rglob("*.jpg")).unlink()
-    assert scan_class_folders(sample.ensure_sample(announcements.append)) == made
+
+def test_skipping_is_allowed_by_a_flag_and_counted_in_the_result(class_folders, tmp_path):
+    bad = shutil.copytree(class_folders, tmp_path / "images") / "class 2" / "5.JPEG"
+    bad.write_bytes(bad.read_bytes()[:5000])
+    flags = ("--data", tmp_path / "images", "--warmup", 2, "--steps", 10)
+    assert str(bad) in bench(*flags, status=1)["error"] and not (tmp_path / "out").exists()
+
+    [case] = bench(*flags, "--skip-bad-images")["cases"]
+    assert (case["runs"][0]["skipped_images"], case["data"]["check"]["bad_files"]) == (2, 1)
+    assert case["runs"][0]["ranks"][0]["skipped_files"] == [str(bad)]
+    assert {"skipped_images", "bad_images"} <= warning_codes(case)
 
 
-def test_sample_files_are_as_large_as_real_photos(real_data):
-    def means(files):
-        return np.mean([(len(file), np.prod(Image.open(io.BytesIO(file)).size)) for file in files], axis=0)
+def test_a_loader_alone_is_timed_for_each_worker_count(loader, class_folders):
+    flags = ("--workers", "1,2", "--batch-size", 8, "--duration", 0.3, "--rate", 5000, "--loader", loader)
+    document = data("bench", class_folders, *flags)
+    rows = document["measurements"]
+    assert [(row["loader"], row["workers"], row["images"]) for row in rows] == [
+        (loader, 1, 48),
+        (loader, 2, 48),
+    ]
+    assert all(row["first_pass_images_per_second"] > 0 for row in rows)
+    assert document["images_per_second"] == max(row["images_per_second"] for row in rows) > 0
+    cores, per_core = document["cores_needed"], document["images_per_cpu_second"]
+    assert (cores - 1) * per_core < 5000 <= cores * per_core
 
-    ours = [sample.sample_jpeg(number % 10, number // 10 * 5) for number in range(200)]
-    photos = [file.read_bytes() for file in real_data.glob("photos/**/*.JPEG")]
-    assert means(ours) == pytest.approx(means(photos), rel=0.2)
+
+def test_timing_a_loader_decodes_every_image(tmp_path):
+    write_tree(
+        tmp_path, {f"a/{number}.jpg": jpeg(number) for number in range(40)} | {"a/x.jpg": undecodable()}
+    )
+    assert "x.jpg" in data("bench", tmp_path, "--workers", 1, status=1)["error"]
+    skipping = data("bench", tmp_path, "--workers", 1, "--duration", 0.1, "--skip-bad-images")
+    assert skipping["skipped_images"] > 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trainmark.analysis import throughput
 from trainmark.analysis.statistics import describe
 from trainmark.results.record import Run
+from trainmark.spec.dataset import Finding
 from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 from trainmark.spec.outcome import FAILED
@@ -23,15 +24,7 @@ MAX_RANK_LAG = 0.10
 MIN_DIP_S = 5.0
 
 
-@dataclass(frozen=True)
-class Doubt:
-    code: str
-    cause: str
-    remedy: str
-
-    @property
-    def message(self) -> str:
-        return f"{self.cause} {self.remedy}"
+Doubt = Finding
 
 
 @dataclass(frozen=True)
@@ -47,7 +40,8 @@ def find_doubts(case: Case, runs: list[Run], environment: Environment | None) ->
     if not successful:
         return []
     evidence = Evidence(case, successful, sum(run.outcome.status == FAILED for run in runs), environment)
-    return [doubt for check in _CHECKS if (doubt := check(evidence))]
+    about_data = case.data.check.warnings if case.data.check else []
+    return [doubt for check in _CHECKS if (doubt := check(evidence))] + about_data
 
 
 def _nonstandard_workload(evidence: Evidence) -> Doubt | None:
@@ -174,6 +168,15 @@ def _data_cycled(evidence: Evidence) -> Doubt | None:
     return Doubt("data_cycled", cause, "Decoding was measured in full. To measure storage, use a larger set.")
 
 
+def _skipped_images(evidence: Evidence) -> Doubt | None:
+    files = [file for run in evidence.runs for rank in run.ranks for file in rank.skipped_files]
+    if not files:
+        return None
+    skipped = counted(sum(run.skipped_images for run in evidence.runs), "time")
+    cause = f"A bad image was skipped {skipped} and another took its place, first {files[0]}."
+    return Doubt("skipped_images", cause, "trainmark data check --deep names them all.")
+
+
 def _oversubscribed(evidence: Evidence) -> Doubt | None:
     cores = [tuple(core) for rank in evidence.runs[0].job.cores for core in rank]
     if len(set(cores)) == len(cores):
@@ -247,6 +250,7 @@ _CHECKS: tuple[Callable[[Evidence], Doubt | None], ...] = (
     _unfinished_warmup,
     _recompiled,
     _skipped_steps,
+    _skipped_images,
     _noisy_runs,
     _too_few_runs,
     _oversubscribed,

@@ -5,17 +5,17 @@ import signal
 import sys
 
 from trainmark import __version__
-from trainmark.cli import bench, report
+from trainmark.cli import bench, data, report
 from trainmark.cli.output import EXIT_FAILED, EXIT_USAGE, print_error
 from trainmark.cli.parser import Parser
-from trainmark.spec.errors import UsageError, is_disk_full
+from trainmark.spec.errors import CheckFailure, UsageError, is_disk_full
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="trainmark", description="Measure a machine's training speed with ResNet-50 v1.5.")
     parser.add_argument("--version", action="version", version=f"trainmark {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (bench, report):
+    for command in (bench, data, report):
         command.add_to(commands)
     return parser
 
@@ -32,8 +32,11 @@ def main(argv: list[str] | None = None) -> int:
     except UsageError as error:
         print_error(str(error), as_json)
         return EXIT_USAGE
-    except KeyboardInterrupt:
-        print_error("Interrupted.", as_json)
+    except CheckFailure as error:
+        print_error(str(error), as_json)
+        return EXIT_FAILED
+    except KeyboardInterrupt as interruption:
+        print_error(f"Interrupted. {interruption}".strip(), as_json)
         return EXIT_FAILED
     except BrokenPipeError:  # as in `trainmark report DIR | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,13 +1,18 @@
 """From a file's bytes to a cropped, resized uint8 image. Like the reference pipelines, it ignores EXIF."""
 
+import contextlib
 import io
+import math
 import warnings
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from trainmark.data.augment import Crop
+from trainmark.data.jpeg import Frame, plain_frame, top_rows
+from trainmark.data.limits import MAX_PIXELS, BadImage, check_pixels
 
 # Compiled packages, which a vendor's container may lack.
 try:
@@ -20,9 +25,16 @@ except ImportError:
     cykooz_resizer = None  # type: ignore[assignment, unused-ignore]
 
 Pixels = NDArray[np.uint8]
+CropChoice = Callable[[int, int], Crop]  # from a width and a height
+Box = tuple[float, float, float, float]  # left, top, width, height
 
-MAX_PIXELS = 150_000_000
-MAX_FILE_BYTES = 2**29
+# Not all of Pillow's, since some of those start other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "TIFF")
+# Subsampled colour is interpolated from the row below.
+_CONTEXT_ROWS = 2
+# The decoder shrinks a large crop only so far that the antialiasing filter still has this much to do.
+_LEAST_RESIZE = 2
+_SIMPLEJPEG_REFUSALS = (ValueError, KeyError)  # KeyError: a subsampling that it has no name for
 
 
 def available_decoders() -> list[str]:
@@ -31,57 +43,120 @@ def available_decoders() -> list[str]:
 
 
 def resizer_for(decoder: str) -> str:
-    return "cykooz.resizer" if cykooz_resizer and decoder != "pillow" else "pillow"
+    if decoder == "simplejpeg":
+        return "cykooz.resizer" if cykooz_resizer else "pillow"
+    return decoder
 
 
 class Decoder:
+    """`pillow` is the reference: it decodes all, crops, then resizes with the antialiased bilinear filter."""
+
     def __init__(self, name: str) -> None:
-        self._name = name
-        self._resizer = cykooz_resizer.Resizer() if resizer_for(name) != "pillow" else None
+        self._is_fast = name == "simplejpeg"
+        self._resizer = cykooz_resizer.Resizer() if resizer_for(name) == "cykooz.resizer" else None
         self.fallbacks = 0
 
-    def decode(self, content: bytes) -> Pixels:
-        """RGB, as height x width x 3."""
-        if self._name == "simplejpeg":
-            if (pixels := _decode_plain_jpeg(content)) is not None:
-                return pixels
-            self.fallbacks += 1
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as image:
-            _check_size(*image.size)
-            return np.asarray(image.convert("RGB"))
+    def crop_into(self, target: Pixels, content: bytes, choose_crop: CropChoice) -> None:
+        if self._is_fast and (frame := plain_frame(content)):
+            check_pixels(frame.width, frame.height)
+            crop = choose_crop(frame.width, frame.height)
+            if decoded := _decode_crop(content, frame, crop, target.shape[0]):
+                _place(target, self._resize(*decoded, target.shape[0]), crop.flip)
+                return
+        self.fallbacks += self._is_fast
+        image = decode_with_pillow(content)
+        crop = choose_crop(*image.size)
+        part = image.crop((crop.left, crop.top, crop.left + crop.width, crop.top + crop.height))
+        _place(target, np.asarray(part.resize(target.shape[:2], Image.Resampling.BILINEAR)), crop.flip)
 
-    def crop_into(self, target: Pixels, pixels: Pixels, crop: Crop) -> None:
-        """Resizes with the antialiased bilinear filter."""
-        part = pixels[crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
-        height, width, _ = target.shape
-        if self._resizer:
-            rgb = cykooz_resizer.PixelType.U8x3
-            result = cykooz_resizer.ImageData(width, height, rgb)
-            bilinear = cykooz_resizer.ResizeAlg.convolution(cykooz_resizer.FilterType.bilinear)
-            source = cykooz_resizer.ImageData(crop.width, crop.height, rgb, part.tobytes())
-            self._resizer.resize(source, result, cykooz_resizer.ResizeOptions(bilinear))
-            resized = np.frombuffer(result.get_buffer(), np.uint8).reshape(target.shape)
+    def _resize(self, part: Pixels, box: Box, side: int) -> Pixels:
+        if not self._resizer:
+            corners = (box[0], box[1], box[0] + box[2], box[1] + box[3])
+            return np.asarray(Image.fromarray(part).resize((side, side), Image.Resampling.BILINEAR, corners))
+        rgb = cykooz_resizer.PixelType.U8x3
+        bilinear = cykooz_resizer.ResizeAlg.convolution(cykooz_resizer.FilterType.bilinear)
+        source = cykooz_resizer.ImageData(part.shape[1], part.shape[0], rgb, part.tobytes())
+        result = cykooz_resizer.ImageData(side, side, rgb)
+        options = cykooz_resizer.ResizeOptions(bilinear, crop_box=cykooz_resizer.CropBox(*box))
+        self._resizer.resize(source, result, options)
+        return np.frombuffer(result.get_buffer(), np.uint8).reshape(side, side, 3)
+
+
+def decode_with_pillow(content: bytes) -> Image.Image:
+    """In RGB."""
+    with _opened(content) as image:
+        image.load()
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def measure(content: bytes) -> tuple[int, int]:
+    """The width and height. An image that does not end as it should is decoded, to see if it is whole."""
+    if frame := plain_frame(content):
+        check_pixels(frame.width, frame.height)
+        return frame.width, frame.height
+    with _opened(content) as image:
+        if not (image.format == "PNG" and content.endswith(b"IEND\xaeB`\x82")):
+            image.load()
+        return image.size
+
+
+def complaint_about(content: bytes) -> str | None:
+    """Decodes all of an image. Returns what libjpeg finds amiss in one that it decodes nonetheless."""
+    complaint = None
+    if simplejpeg and (frame := plain_frame(content)):
+        check_pixels(frame.width, frame.height)
+        try:
+            simplejpeg.decode_jpeg(content, strict=True)
+        except _SIMPLEJPEG_REFUSALS as error:
+            is_damage = "Corrupt JPEG" in str(error) or "Premature" in str(error)
+            complaint = str(error) if is_damage else None
         else:
-            resized = np.asarray(Image.fromarray(part).resize((width, height), Image.Resampling.BILINEAR))
-        if crop.flip:
-            for channel in range(3):  # long inner loops: several times faster than reversing whole pixels
-                target[:, :, channel] = resized[:, ::-1, channel]
-        else:
-            target[:] = resized
-
-
-def _decode_plain_jpeg(content: bytes) -> Pixels | None:
-    """None for what Pillow must judge: other formats, CMYK, and anything libjpeg complains of."""
-    try:
-        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(content)
-        if colorspace in ("CMYK", "YCCK") or width * height > MAX_PIXELS:
             return None
-        pixels: Pixels = simplejpeg.decode_jpeg(content)
-    except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for
+    decode_with_pillow(content)
+    return complaint
+
+
+@contextlib.contextmanager
+def _opened(content: bytes) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+            check_pixels(*image.size)
+            yield image
+    except UnidentifiedImageError as error:
+        raise BadImage("it is in no known image format") from error
+    except Image.DecompressionBombError as error:
+        raise BadImage(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+    except (BadImage, MemoryError):
+        raise
+    except Exception as error:  # Pillow's plugins raise many kinds
+        raise BadImage(f"it cannot be decoded: {error}") from error
+
+
+def _decode_crop(content: bytes, frame: Frame, crop: Crop, side: int) -> tuple[Pixels, Box] | None:
+    """The pixels that cover the crop, and its place in them. None leaves the verdict to Pillow."""
+    spare = min(crop.width, crop.height) // (_LEAST_RESIZE * side)
+    shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+    rows = min(frame.height, crop.top + crop.height + _CONTEXT_ROWS * shrink)
+    height, width = math.ceil(rows / shrink), math.ceil(frame.width / shrink)
+    try:
+        # Not strict, since the rows that are passed over look like stray data. Pillow is as lenient.
+        pixels = simplejpeg.decode_jpeg(
+            top_rows(content, frame, rows), min_height=height, min_width=width, strict=False
+        )
+    except _SIMPLEJPEG_REFUSALS:
         return None
-    return pixels
+    if pixels.shape != (height, width, 3):
+        return None
+    (left, across), (top, down) = divmod(crop.left, shrink), divmod(crop.top, shrink)
+    right, bottom = math.ceil((crop.left + crop.width) / shrink), math.ceil((crop.top + crop.height) / shrink)
+    box = (across / shrink, down / shrink, crop.width / shrink, crop.height / shrink)
+    return pixels[top:bottom, left:right], box
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"its {width} x {height} pixels are over the limit of {MAX_PIXELS:,}")
+def _place(target: Pixels, pixels: Pixels, flip: bool) -> None:
+    if flip:
+        for channel in range(3):  # long inner loops: several times faster than reversing whole pixels
+            target[:, :, channel] = pixels[:, ::-1, channel]
+    else:
+        target[:] = pixels

@@ -1,124 +1,196 @@
-"""The list of a data set's images, in one file that a host's workers all map."""
+"""Where each image of a split is, in any format. It is one file, which all of a host's workers map."""
 
+import bisect
 import hashlib
+import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from array import array
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trainmark.data.cache import cache_error, cache_folder
+from trainmark.data.limits import MAX_FILE_BYTES, MAX_IMAGES, TOO_LARGE, BadImage
 from trainmark.spec.errors import UsageError
-from trainmark.spec.files import write_whole
-from trainmark.spec.workload import CLASSES
+from trainmark.spec.files import whole_file
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".mpo", ".ppm", ".tif", ".tiff")
-MAX_IMAGES = 50_000_000
-_LAYOUT = "Give --data a folder with one subfolder of images per class, or use --data sample."
+# The formats. Images that are in no class folder are `flat`.
+FOLDERS, FLAT, TFRECORD, WEBDATASET = "folders", "flat", "tfrecord", "webdataset"
+NO_FILE = -1  # the size of a dangling link, a pipe or the like
 
-
-@dataclass(frozen=True)
-class Listing:
-    """Class folders as found on disk. Classes are numbered in the sorted order of their names."""
-
-    root: Path
-    classes: list[str]
-    names: list[bytes]  # relative to the root
-    labels: list[int]
-    size_bytes: int
-    fingerprint: str
+Column = NDArray[np.int64]
 
 
-def scan_class_folders(path: Path) -> Listing:
-    """`path` holds the class folders, or a `train` folder that does."""
-    try:
-        if not path.is_dir():
-            problem = "is not a folder" if path.exists() else "does not exist"
-            raise UsageError(f"The data folder {path} {problem}. {_LAYOUT}")
-        train = [entry.path for entry in _subfolders(path) if entry.name.lower() == "train"]
-        # A class may itself be called "train", and then holds images and no folders.
-        return _scan(Path(train[0]) if train and _subfolders(train[0]) else path)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read {error.filename}: {error.strerror}. Check its permissions and where it links to."
-        ) from error
+@dataclass
+class Header:
+    format: str
+    root: str
+    classes: list[str]  # by label
+    first_label: int = 0  # how the files themselves number the first class
+    shards: list[str] = field(default_factory=list)
+    shard_files: list[str] = field(default_factory=list)  # a compressed shard is read from the cache
+    shard_ends: list[int] = field(default_factory=list)
+    # By a file's path, why part of it could not be indexed.
+    damage: dict[str, str] = field(default_factory=dict)
+    # By path, what a change to a folder or a shard would alter.
+    stamps: dict[str, list[int]] = field(default_factory=dict)
+    empty_classes: list[str] = field(default_factory=list)
+    loose_images: int = 0
+    fingerprint: str = ""
 
 
-def _scan(root: Path) -> Listing:
-    classes: list[str] = []
-    names: list[bytes] = []
-    labels: list[int] = []
-    size_bytes = 0
-    digest = hashlib.sha256()
-    for folder in _subfolders(root):
-        before = len(names)
-        for name, size in _images(folder.path, folder.name, frozenset()):
-            names.append(os.fsencode(name))
-            digest.update(b"%s\0%d\0" % (names[-1], size))
-            size_bytes += size
-        if len(names) > before:
-            labels += [len(classes)] * (len(names) - before)
-            classes.append(folder.name)
-        if len(classes) > CLASSES or len(names) > MAX_IMAGES:
-            raise UsageError(
-                f"{root} is over the limit of {CLASSES:,} classes or {MAX_IMAGES:,} images. Use a part of it."
-            )
-    if not names:
-        raise UsageError(f"The data folder {root} has no images in class folders. {_LAYOUT}")
-    return Listing(root, classes, names, labels, size_bytes, digest.hexdigest()[:16])
+class Entries:
+    """Images as they are found. Packed columns take a tenth of the memory of lists."""
+
+    def __init__(self) -> None:
+        self.names = bytearray()
+        self.name_lengths, self.labels, self.sizes, self.offsets = (array("q") for _ in range(4))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def add(self, name: bytes, size: int) -> None:
+        self.names += name
+        self.name_lengths.append(len(name))
+        self.sizes.append(size)
+
+    def add_record(self, name: bytes, label: int, offset: int, size: int) -> None:
+        self.add(name, size)
+        self.labels.append(label)
+        self.offsets.append(offset)
+
+    def extend(self, other: "Entries") -> None:
+        self.names += other.names
+        self.name_lengths += other.name_lengths
+        self.labels += other.labels
+        self.sizes += other.sizes
+        self.offsets += other.offsets
+        if len(self) > MAX_IMAGES:
+            raise UsageError(f"The data set is over the limit of {MAX_IMAGES:,} images. Use a part of it.")
 
 
-def _visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def _subfolders(folder: str | Path) -> list[os.DirEntry[str]]:
-    return [entry for entry in _visible_entries(folder) if entry.is_dir() and entry.name != "lost+found"]
-
-
-def _images(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, int]]:
-    real = os.path.realpath(folder)
-    if real in ancestors:  # a link that leads back up
-        return
-    for entry in _visible_entries(folder):
-        if entry.is_dir():
-            yield from _images(entry.path, f"{prefix}/{entry.name}", ancestors | {real})
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            yield f"{prefix}/{entry.name}", entry.stat().st_size
-
-
-def index_path(fingerprint: str) -> Path:
-    return cache_folder() / "index-1" / fingerprint
-
-
-def save_index(listing: Listing) -> None:
-    """Writes int64s (the count, each label, each name's start and the last one's end), then the names."""
-    bounds = np.cumsum([0, *map(len, listing.names)])
-    numbers = np.concatenate([[len(listing.names)], listing.labels, bounds]).astype("<i8")
-    path = index_path(listing.fingerprint)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, numbers.tobytes() + b"".join(listing.names))
-    except OSError as error:
-        raise cache_error(error) from error
-
-
+@dataclass(eq=False)
 class Index:
-    def __init__(self, path: Path, root: Path) -> None:
-        self.path, self.root = path, root
-        content = np.memmap(path, mode="r").view(np.ndarray)
-        count = int(content[:8].view("<i8")[0])
-        names_start = 8 * (2 * count + 2)
-        numbers = content[8:names_start].view("<i8")
-        self.labels = numbers[:count]
-        self._bounds = numbers[count:]
-        self._names = content[names_start:]
+    header: Header
+    names: NDArray[np.uint8]
+    name_ends: Column
+    labels: Column
+    sizes: Column
+    offsets: Column  # in the shard; empty for folders
+    path: Path | None = None  # once saved
+
+    @staticmethod
+    def of(header: Header, entries: Entries) -> "Index":
+        """Takes over the entries' memory."""
+        columns = (entries.name_lengths, entries.labels, entries.sizes, entries.offsets)
+        name_ends, labels, sizes, offsets = (np.frombuffer(column, np.int64) for column in columns)
+        np.cumsum(name_ends, out=name_ends)
+        labels -= header.first_label
+        digest = hashlib.sha256(entries.names)
+        for column in (name_ends, labels, sizes):
+            digest.update(column.data)
+        header.fingerprint = digest.hexdigest()[:16]
+        return Index(header, np.frombuffer(entries.names, np.uint8), name_ends, labels, sizes, offsets)
+
+    @staticmethod
+    def load(path: Path) -> "Index":
+        """Raises OSError or ValueError if the file is absent or damaged."""
+        with path.open("rb") as file:
+            line = file.readline()
+            content = np.memmap(file, mode="r").view(np.ndarray)[len(line) :]
+        try:
+            fields = json.loads(line)
+            *columns, names, rest = np.split(content, np.cumsum(fields.pop("lengths")))
+            if len(rest) or len(names) != columns[0].view(np.int64)[-1]:
+                raise ValueError("it has the wrong length")
+            name_ends, labels, sizes, offsets = (column.view(np.int64) for column in columns)
+            return Index(Header(**fields), names, name_ends, labels, sizes, offsets, path)
+        except (TypeError, LookupError, AttributeError) as error:
+            raise ValueError(str(error)) from error
+
+    def save(self, path: Path) -> None:
+        """Writes a line of JSON, padded so that the columns after it are aligned."""
+        parts = (self.name_ends, self.labels, self.sizes, self.offsets, self.names)
+        line = json.dumps(asdict(self.header) | {"lengths": [part.nbytes for part in parts]}).encode()
+        with whole_file(path) as file:
+            file.write(line + b" " * (7 - len(line) % 8) + b"\n")
+            for part in parts:
+                file.write(part.data)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def file(self, image: int) -> Path:
-        return self.root / os.fsdecode(self._names[self._bounds[image] : self._bounds[image + 1]].tobytes())
+    @property
+    def size_bytes(self) -> int:
+        return int(self.sizes.sum(where=self.sizes > 0))
+
+    def class_counts(self) -> dict[str, int]:
+        """Of the classes that have images."""
+        counts = np.bincount(self.labels).tolist()
+        return {self.header.classes[label]: count for label, count in enumerate(counts) if count}
+
+    def name(self, image: int) -> str:
+        """A path below the root, or a record's name in its shard."""
+        start = self.name_ends[image - 1] if image else 0
+        return os.fsdecode(self.names[start : self.name_ends[image]].tobytes())
+
+    def describe(self, image: int) -> str:
+        if not self.header.shards:
+            return self.file(image)
+        return f"{self.name(image)} in {self.header.root}/{self.header.shards[self._shard(image)]}"
+
+    def file(self, image: int) -> str:
+        if self.header.shards:
+            return self.header.shard_files[self._shard(image)]
+        return f"{self.header.root}/{self.name(image)}"
+
+    def read(self, image: int) -> bytes:
+        size, in_shard = int(self.sizes[image]), bool(self.header.shards)
+        try:
+            if size == NO_FILE:
+                Path(self.file(image)).stat()
+                raise BadImage("it is not a regular file")
+            if size > MAX_FILE_BYTES:
+                raise BadImage(TOO_LARGE)
+            descriptor = os.open(self.file(image), os.O_RDONLY)
+            try:
+                # One byte more shows a file that has grown.
+                content = os.pread(descriptor, size + (not in_shard), self._offset(image))
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise BadImage(f"it cannot be read ({error.strerror})") from error
+        if len(content) != size:
+            raise BadImage("it has changed since it was indexed (trainmark data check --rescan indexes anew)")
+        if not size:
+            raise BadImage("it is empty")
+        return content
+
+    def advise(self, image: int, advice: int) -> None:
+        """Asks the kernel to fetch an image into the page cache, or to drop it from there."""
+        if self.sizes[image] <= 0:
+            return
+        try:
+            descriptor = os.open(self.file(image), os.O_RDONLY)
+            try:
+                # The kernel drops only whole folios, which may span many records.
+                whole = advice == os.POSIX_FADV_DONTNEED
+                offset, size = (0, 0) if whole else (self._offset(image), int(self.sizes[image]))
+                os.posix_fadvise(descriptor, offset, size, advice)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            pass  # reading it will say what is wrong
+
+    def _shard(self, image: int) -> int:
+        return bisect.bisect(self.header.shard_ends, image)
+
+    def _offset(self, image: int) -> int:
+        return int(self.offsets[image]) if self.header.shards else 0
+
+
+def stamp(path: str | Path) -> list[int]:
+    """Adding, removing or renaming a file alters its folder's stamp."""
+    status = os.stat(path)  # noqa: PTH116
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -59,16 +59,16 @@ def sample_jpeg(label: int, number: int) -> bytes:
     return encoded.getvalue()
 
 
-def ensure_sample(announce: Callable[[str], None]) -> Path:
+def ensure_sample(announce: Callable[[str], None], anew: bool = False) -> Path:
     """The cached set's folder, generated if need be."""
     folder = sample_folder()
-    if is_cached():
+    if is_cached() and not anew:
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not is_cached():  # another invocation may have made it meanwhile
+            if anew or not is_cached():  # another invocation may have made it meanwhile
                 announce(f"Generating {SAMPLE_CLASSES * IMAGES_PER_CLASS:,} sample JPEGs, once, in {folder}")
                 _generate(folder)
     except OSError as error:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainmark.data.loader import Batch
+from trainmark.data.loaders.feed import Batch
 from trainmark.spec.workload import CLASSES
 
 

@@ -26,6 +26,7 @@ _RUN_FIGURES: dict[str, Callable[[Run], Any]] = {
     "first_loss": lambda run: run.ranks[0].first_loss,
     "last_loss": lambda run: run.ranks[0].last_loss,
     "skipped_steps": lambda run: run.ranks[0].skipped_steps,
+    "skipped_images": lambda run: run.skipped_images,
     "data_cycled": throughput.is_cycled,
     "timeline": throughput.timeline,
 }
@@ -86,6 +87,7 @@ def _rank_document(run: Run, rank: RankRecord, own_step_s: float) -> Document:
         "decoder": rank.decoder,
         "resizer": rank.resizer,
         "decoder_fallbacks": rank.decoder_fallbacks,
+        "skipped_files": rank.skipped_files,
         "own_step_s": own_step_s,
         "gpu": _gpu_document(rank.gpu_window_samples) if rank.gpu_window_samples else None,
     }

@@ -3,9 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from trainmark.spec.job import Case, DataSet
+from trainmark.spec.dataset import DataSet
+from trainmark.spec.job import Case
 from trainmark.spec.switches import SWITCHES
 from trainmark.spec.units import counted, format_bytes
+
+FORMAT_NAMES = {
+    "folders": "class folders",
+    "flat": "images without classes",
+    "tfrecord": "TFRecords",
+    "webdataset": "WebDataset shards",
+}
 
 
 def _switch(name: str) -> Callable[[Case], str]:
@@ -27,6 +35,8 @@ _SETTINGS: dict[str, Callable[[Case], str]] = {
     "profile": lambda case: case.profile,
     **{switch.name: _switch(switch.name) for switch in SWITCHES},
     "loss scale": _loss_scale,
+    "loader": lambda case: case.loader or "-",
+    "skipping": lambda case: ("on" if case.skip_bad_images else "off") if case.loader else "-",
     "decoder": lambda case: case.decoder or "-",
     "workers": lambda case: str(case.workers or "-"),
     "prefetch": lambda case: str(case.prefetch or "-"),
@@ -44,7 +54,7 @@ def varying_settings(cases: list[Case]) -> dict[str, list[str]]:
     columns = {title: [value(case) for case in cases] for title, value in _SETTINGS.items()}
     if len(set(columns["data"])) < len({case.data for case in cases}):  # two folders of one name
         columns["data"] = [case.data.path or case.data.kind for case in cases]
-    optional = {"loss scale", "decoder", "workers", "prefetch"}
+    optional = {"loss scale", "loader", "skipping", "decoder", "workers", "prefetch"}
     return {
         title: values
         for title, values in columns.items()
@@ -71,11 +81,10 @@ def describe_data(data: DataSet) -> str:
     if data.kind == "synthetic":
         return "synthetic, one random batch that stays on the device"
     contents = f"{counted(data.images or 0, 'image')} in {counted(data.classes or 0, 'class')}"
-    return (
-        f"sample, generated JPEGs ({contents})"
-        if data.kind == "sample"
-        else f"folder {data.path} ({contents})"
-    )
+    if data.kind == "sample":
+        return f"sample, generated JPEGs ({contents})"
+    whole = ", the whole of ImageNet" if data.check and data.check.is_whole_imagenet else ""
+    return f"{FORMAT_NAMES.get(data.format or '', 'images')} in {data.path} ({contents}{whole})"
 
 
 def describe_window(case: Case) -> str:

@@ -1,20 +1,19 @@
-"""A summary as plain text. Its table is never cut to the terminal's width, since it is pasted and logged."""
+"""A summary as plain text."""
 
-import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from trainmark.analysis import throughput
 from trainmark.analysis.acceptance import Verdict, judge
 from trainmark.analysis.summary import CaseSummary, Summary
 from trainmark.report.labels import describe_data, describe_window, varying_settings
+from trainmark.report.layout import section, table
 from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 from trainmark.spec.outcome import OK
 from trainmark.spec.units import counted, format_bytes, format_duration, format_rate
 from trainmark.spec.workload import STANDARD_MODEL
 
-_WIDTH = 110
 _SOAK_S = 60
 
 
@@ -46,9 +45,9 @@ def render(summary: Summary) -> str:
     sections = [
         heading([row.case for row in summary.cases], summary.environment),
         _table(summary.cases),
-        _section("Rate over the window, in tenths (images/s)", _timelines(summary.cases)),
-        _section("Not measured", _problems(summary.cases)),
-        _section("Warnings", _warnings(summary.cases)),
+        section("Rate over the window, in tenths (images/s)", _timelines(summary.cases)),
+        section("Not measured", _problems(summary.cases)),
+        section("Warnings", _warnings(summary.cases)),
         _verdicts(judge(summary)),
         [f"Results: {summary.result.folder}"],
     ]
@@ -75,7 +74,13 @@ def heading(cases: list[Case], environment: Environment | None) -> list[str]:
         "Profile": each(profile),
         "Data": each(lambda case: describe_data(case.data)),
         "Loader": each(
-            lambda case: (case.decoder and f"{case.decoder}, {case.workers} workers per device") or ""
+            lambda case: (
+                (
+                    case.loader
+                    and f"{case.loader} ({case.decoder}), {counted(case.workers, 'worker')} per device"
+                )
+                or ""
+            )
         ),
         "Window": each(describe_window),
     }
@@ -103,20 +108,7 @@ def _table(rows: list[CaseSummary]) -> list[str]:
         "batch": [str(row.batch_size or "max") for row in rows],
         **{title: [figure(row) for row in rows] for title, figure in _FIGURES.items()},
     }
-    aligned = []
-    for title, cells in columns.items():
-        upper, _, lower = title.rpartition("\n")
-        width = max(map(len, [upper, lower, *cells]))
-        aligned.append([text.rjust(width) for text in (upper, lower, "-" * width, *cells)])
-    return ["  ".join(line).rstrip() for line in zip(*aligned, strict=True)]
-
-
-def _section(title: str, entries: Iterable[str]) -> list[str]:
-    wrapper = textwrap.TextWrapper(
-        _WIDTH, initial_indent="  ", subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
-    )
-    lines = [wrapper.fill(entry) for entry in entries]
-    return [title, *lines] if lines else []
+    return table(columns)
 
 
 def _timelines(rows: list[CaseSummary]) -> Iterator[str]:
@@ -153,4 +145,4 @@ def _verdicts(verdicts: list[Verdict]) -> list[str]:
         return f"case {verdict.case_number} {outcome}: {measured}, for a minimum of {word(verdict.minimum)}"
 
     passed = all(verdict.passed for verdict in verdicts)
-    return _section(f"Acceptance: {'PASSED' if passed else 'FAILED'}", map(line, verdicts))
+    return section(f"Acceptance: {'PASSED' if passed else 'FAILED'}", map(line, verdicts))

@@ -85,6 +85,8 @@ def _read_rank(rank: int, events: Iterable[Event]) -> RankRecord:
                 ended = True
                 record.peak_memory_bytes = int(event["peak_memory_bytes"])
                 record.decoder_fallbacks = int(event["decoder_fallbacks"])
+                record.skipped_images = int(event["skipped_images"])
+                record.skipped_files = from_json(list[str], event["skipped_files"])
     if not ended or steps != len(record.step_s):
         raise ValueError("events are missing")
     if not (steps and 0 < record.window_s < math.inf and min(record.step_s) > 0):

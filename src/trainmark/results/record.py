@@ -56,6 +56,8 @@ class RankRecord:
     decoder: str | None = None
     resizer: str | None = None
     decoder_fallbacks: int = 0
+    skipped_images: int = 0
+    skipped_files: list[str] = field(default_factory=list)
     startup_s: float = 0.0
     warmup_step_s: "array[float]" = field(default_factory=_numbers)
     window_s: float = 0.0
@@ -85,6 +87,10 @@ class Run:
     @property
     def steps(self) -> int:
         return len(self.ranks[0].step_s) if self.ranks else 0
+
+    @property
+    def skipped_images(self) -> int:
+        return sum(rank.skipped_images for rank in self.ranks)
 
     @property
     def images_read(self) -> int:

@@ -9,6 +9,10 @@ class UsageError(Exception):
     """Wrong usage or unreadable input. The message names the cause and the remedy."""
 
 
+class CheckFailure(Exception):
+    """A data set is broken. The message names the cause and the remedy."""
+
+
 class RunFailure(Exception):
     """Ends a run for a known cause. `code` is a key of `spec.outcome.REMEDIES`."""
 

@@ -1,12 +1,14 @@
 """Writing files whole, and reading JSON back into typed records."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from trainmark.spec.errors import UsageError
 
@@ -16,17 +18,23 @@ FORMAT_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20
 
 
-def write_whole(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
     """After a crash or on a full disk, `path` is either complete or absent."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with whole_file(path) as file:
+        file.write(content)
 
 
 def write_record(path: Path, record: Any) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from trainmark.spec.dataset import DataSet
 from trainmark.spec.recipe import Recipe
 from trainmark.spec.workload import WORKLOADS, Workload
 
@@ -19,16 +20,6 @@ class Window(NamedTuple):
     warmup: int
     steps: int
     min_seconds: float
-
-
-@dataclass(frozen=True)
-class DataSet:
-    kind: str  # synthetic, sample or folder
-    path: str | None = None
-    images: int | None = None
-    classes: int | None = None
-    size_bytes: int | None = None
-    fingerprint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +42,9 @@ class Case:
     profile: str
     switch_overrides: dict[str, bool]
     switches: dict[str, bool]
+    loader: str | None  # None for synthetic data
     decoder: str | None
+    skip_bad_images: bool
     workers: int
     prefetch: int
     warmup: int

@@ -1,6 +1,5 @@
 """Settling what a case leaves to the moment of its launch."""
 
-from trainmark.data.index import index_path
 from trainmark.launch.cores import assign_cores
 from trainmark.results.record import Run
 from trainmark.spec.job import FIT, Job
@@ -23,7 +22,7 @@ def make_job(plan: Plan, index: int, purpose: str, batch_size: int, earlier_runs
         purpose=purpose,
         batch_size=batch_size,
         cores=assign_cores(host.cores, case.devices, case.cores_per_device),
-        index_path=case.data.fingerprint and str(index_path(case.data.fingerprint)),
+        index_path=plan.index_paths.get(case.data),
         data_offset=images_read % (case.data.images or 1),
         memory_budget_bytes=int(budget * (1 - _TRIAL_MARGIN)) if purpose == FIT else budget,
         hang_timeout_s=plan.goals[index].hang_timeout_s,

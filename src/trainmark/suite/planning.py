@@ -1,12 +1,14 @@
 """From requests to a plan. Whatever can be refused is refused here, before anything starts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trainmark.launch.probing import probe_environment
 from trainmark.results.record import Goal
+from trainmark.spec import loaders
+from trainmark.spec.dataset import DataSet
 from trainmark.spec.errors import UsageError
-from trainmark.spec.job import Case, DataSet
+from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 from trainmark.suite import defaults
 from trainmark.suite.datasets import find_data, made_sample
@@ -21,17 +23,26 @@ class Plan:
     cases: list[Case]
     goals: list[Goal]
     environment: Environment
+    index_paths: dict[DataSet, str] = field(default_factory=dict)
 
 
 def make_plan(requests: list[Request], dry_run: bool, announce: Callable[[str], None]) -> Plan:
     requests = [_DEFAULTS | request for request in requests]
-    data = {setting: find_data(setting, dry_run) for setting in {request["data"] for request in requests}}
+    strict = {request["data"] for request in requests if not request.get("skip_bad_images")}
+    found = {
+        setting: find_data(setting, setting not in strict, dry_run, announce)
+        for setting in dict.fromkeys(request["data"] for request in requests)
+    }
+    data = {setting: each.data for setting, each in found.items()}
     plan = plan_for(requests, data, probe_environment(requests[0]["framework"]))
-    if "sample" not in data:
-        return plan
-    sample = made_sample(data["sample"], dry_run, announce)
-    cases = [replace(case, data=sample) if case.data.kind == "sample" else case for case in plan.cases]
-    return replace(plan, cases=cases)
+    if "sample" in found:
+        found["sample"] = made_sample(found["sample"], dry_run, announce)
+    cases = [
+        replace(case, data=found["sample"].data) if case.data.kind == "sample" else case
+        for case in plan.cases
+    ]
+    index_paths = {each.data: str(each.index_path) for each in found.values() if each.index_path}
+    return replace(plan, cases=cases, index_paths=index_paths)
 
 
 def plan_for(requests: list[Request], data: dict[str, DataSet], environment: Environment) -> Plan:
@@ -63,6 +74,9 @@ def _refuse_idle_settings(plan: Plan, given: set[str]) -> None:
         raise UsageError("--loss-scale applies only to fp16. Add --precision fp16, or remove it.")
     if "memory_budget" in given and not any(case.memory_budget_bytes for case in plan.cases):
         raise UsageError("--memory-budget applies only to a CPU. Add --device-type cpu, or remove it.")
+    used = {case.loader for case in plan.cases} - {None}
+    if "decoder" in given and used and loaders.SHARED not in used:
+        raise UsageError("--decoder applies only to --loader trainmark. Remove it.")
     judged = [case for case, goal in zip(plan.cases, plan.goals, strict=True) if goal.min_efficiency]
     scaled = [case for case in judged if case.devices > 1]
     bases = [case for case in plan.cases if case.devices == 1]

@@ -1,14 +1,16 @@
 """From one request to a case that this host can run, or to the reason why it cannot."""
 
-from trainmark.data.decode import available_decoders
+from trainmark.spec import loaders
+from trainmark.spec.dataset import DataSet
 from trainmark.spec.errors import UsageError
-from trainmark.spec.job import Case, DataSet
+from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 from trainmark.spec.recipe import Recipe
 from trainmark.spec.switches import SWITCHES, resolve_switches
 from trainmark.spec.units import counted, format_bytes
 from trainmark.spec.workload import STANDARD_IMAGE_SIZE, STANDARD_MODEL, WORKLOADS
 from trainmark.suite import defaults
+from trainmark.suite.loaders import decoder_for, prefetch_for, require_loader
 from trainmark.suite.matrix import Request
 from trainmark.suite.values import DYNAMIC_SCALE, LARGEST_BATCH
 
@@ -72,8 +74,12 @@ def resolve_case(request: Request, data: DataSet, environment: Environment, most
     profile = request.get("profile", "tuned")
     overrides = {switch.name: request[switch.name] for switch in SWITCHES if switch.name in request}
     pace = defaults.PACES[device_type]
-    loaded = data.kind != "synthetic"
+    loader = None if data.kind == "synthetic" else request.get("loader", loaders.SHARED)
+    workers = request.get("workers", defaults.workers(device_type, cores))
     prefetch = request.get("prefetch", pace.prefetch)
+    if loader:
+        require_loader(loader, has_gpu=device_type == "gpu")
+        prefetch = prefetch_for(loader, workers, request.get("prefetch"), pace.prefetch)
     has_window = "steps" in request or "duration" in request
     return Case(
         framework=request["framework"],
@@ -94,9 +100,11 @@ def resolve_case(request: Request, data: DataSet, environment: Environment, most
         profile=profile,
         switch_overrides=overrides,
         switches=resolve_switches(profile, device_type, devices, overrides),
-        decoder=_decoder(request) if loaded else None,
-        workers=request.get("workers", defaults.workers(device_type, cores)) if loaded else 0,
-        prefetch=prefetch if loaded else 0,
+        loader=loader,
+        decoder=decoder_for(loader, request.get("decoder")) if loader else None,
+        skip_bad_images=bool(loader and request.get("skip_bad_images")),
+        workers=workers if loader else 0,
+        prefetch=prefetch if loader else 0,
         warmup=request.get("warmup", prefetch + pace.warmup_beyond_prefetch),
         steps=request.get("steps", 1 if has_window else pace.steps),
         min_seconds=request.get("duration", 0.0 if has_window else pace.seconds),
@@ -143,11 +151,3 @@ def _memory_budget(request: Request, environment: Environment) -> int | None:
             f"Lower --memory-budget to {format_bytes(0.98 * limit)} or less."
         )
     return budget
-
-
-def _decoder(request: Request) -> str:
-    installed = available_decoders()
-    decoder: str = request.get("decoder", installed[0])
-    if decoder not in installed:
-        raise UsageError(f"The decoder {decoder} is not installed. Install it with: pip install {decoder}")
-    return decoder

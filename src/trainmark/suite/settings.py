@@ -7,6 +7,7 @@ from typing import Any
 
 from trainmark.spec.errors import UsageError
 from trainmark.spec.frameworks import FRAMEWORKS
+from trainmark.spec.loaders import LOADERS
 from trainmark.spec.switches import SWITCHES
 from trainmark.spec.workload import WORKLOADS
 from trainmark.suite import values
@@ -71,7 +72,7 @@ GROUPS = {
             "data",
             _data,
             "PATH|sample|synthetic",
-            "class folders, generated JPEGs (the default), or one batch that stays on the device",
+            "class folders or shards, generated JPEGs (the default), or one batch that stays on the device",
         ),
         Setting(
             "devices", values.whole_number(1, 1024), "N", "how many train together (default: 1, and all GPUs)"
@@ -128,11 +129,13 @@ GROUPS = {
         ),
     ),
     "loader": (
+        _choice("loader", LOADERS, "ours (the default), the framework's own, or NVIDIA DALI"),
         Setting("workers", values.whole_number(1, 1024), "N", "decoding processes per device"),
         Setting(
             "prefetch", values.whole_number(1, 64), "N", "batches decoded ahead (default: 2; 4 for a GPU)"
         ),
-        _choice("decoder", ("simplejpeg", "pillow"), "default: the first of these that is installed"),
+        _choice("decoder", ("simplejpeg", "pillow"), "of our loader (default: the first that is installed)"),
+        Setting("skip_bad_images", values.on_or_off, "on|off", "go on past a bad image, and count it", False),
     ),
     "switches (the profile sets them; each can be set alone)": tuple(
         Setting(switch.name, values.on_or_off, "on|off", switch.description) for switch in SWITCHES

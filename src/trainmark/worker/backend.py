@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.data.loader import Batch
+from trainmark.data.loaders.feed import Batch, Feed, FeedSettings
+from trainmark.data.loaders.sampling import Sampler
 from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.job import Job
 from trainmark.spec.machine import Capabilities
@@ -72,6 +73,9 @@ class BackendModule(Protocol):
     def probe(self) -> Capabilities: ...
 
     def create(self, job: Job, rank: int) -> Backend: ...
+
+    def create_loader(self, settings: FeedSettings, sampler: Sampler, cpus: set[int]) -> Feed:
+        """The framework's own loader, with its workers on `cpus`."""
 
     def is_out_of_memory(self, error: Exception) -> bool: ...
 

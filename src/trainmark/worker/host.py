@@ -13,7 +13,16 @@ from trainmark import __version__
 from trainmark.spec.machine import Host
 from trainmark.worker import nvml
 
-_LIBRARIES = ("numpy", "pillow", "simplejpeg", "cykooz.resizer", "nvidia-ml-py", "triton")
+_LIBRARIES = (
+    "numpy",
+    "pillow",
+    "simplejpeg",
+    "cykooz.resizer",
+    "nvidia-ml-py",
+    "triton",
+    "nvidia-dali-cuda120",
+    "nvidia-dali-cuda130",
+)
 _RELEVANT_VARIABLE = re.compile(
     r"(CUDA|CUDNN|CUBLAS|NCCL|NVIDIA|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|GLOO|UCX|FI"
     r"|OMP|GOMP|KMP|MKL|ONEDNN|DNNL|MALLOC)_\w+|GLIBC_TUNABLES|LD_PRELOAD|LD_LIBRARY_PATH"

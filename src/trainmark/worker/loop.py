@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from trainmark.data.loader import Loader
+from trainmark.data.loaders.feed import Feed
 from trainmark.data.synthetic import synthetic_batch
 from trainmark.spec.errors import RunFailure
 from trainmark.spec.events import COMPUTING, WAITING_FOR_DATA, WAITING_FOR_PEERS, EventWriter
@@ -19,7 +19,7 @@ _LONGEST_PIECE_S = 5.0
 
 class Loop:
     def __init__(
-        self, job: Job, rank: int, backend: Backend, loader: Loader | None, events: EventWriter
+        self, job: Job, rank: int, backend: Backend, loader: Feed | None, events: EventWriter
     ) -> None:
         self._window, self._backend, self._loader, self._events = job.window, backend, loader, events
         self._activity = COMPUTING

@@ -1,16 +1,16 @@
 """One rank's life, from a job to its last event."""
 
-from pathlib import Path
+import os
 
 from trainmark.data.decode import resizer_for
-from trainmark.data.index import Index
-from trainmark.data.loader import Loader
-from trainmark.data.sampling import Sampler
+from trainmark.data.loaders.feed import Feed, FeedSettings, Tally
+from trainmark.data.loaders.sampling import Sampler
 from trainmark.spec.errors import RunFailure
 from trainmark.spec.events import EventWriter
 from trainmark.spec.job import Job
 from trainmark.spec.outcome import OUT_OF_MEMORY
 from trainmark.worker.backend import Backend, import_backend
+from trainmark.worker.feeds import start_feed
 from trainmark.worker.host import peak_memory_bytes
 from trainmark.worker.loop import Loop
 from trainmark.worker.monitor import monitored
@@ -19,7 +19,6 @@ from trainmark.worker.weights import initial_weights, weights_digest
 
 
 def run_rank(job: Job, rank: int, events: EventWriter) -> None:
-    # Before the framework, which may bind this thread, and so the loader's workers, to one core.
     loader = _start_loader(job, rank)
     framework = import_backend(job.case.framework)
     try:
@@ -36,16 +35,26 @@ def run_rank(job: Job, rank: int, events: EventWriter) -> None:
     backend.close()
 
 
-def _start_loader(job: Job, rank: int) -> Loader | None:
-    case = job.case
-    if job.index_path is None or case.data.path is None or case.decoder is None:
+def _start_loader(job: Job, rank: int) -> Feed | None:
+    case, data = job.case, job.case.data
+    if case.loader is None:
         return None
-    index = Index(Path(job.index_path), Path(case.data.path))
-    sampler = Sampler(len(index), job.batch_size, rank, case.devices, case.seed, job.data_offset)
-    return Loader(index, sampler, case.image_size, case.decoder, case.workers, case.prefetch)
+    assert job.index_path and data.fingerprint and data.images and case.decoder
+    settings = FeedSettings(
+        index_path=job.index_path,
+        fingerprint=data.fingerprint,
+        image_size=case.image_size,
+        decoder=case.decoder,
+        workers=case.workers,
+        prefetch=case.prefetch,
+        skip_bad_images=case.skip_bad_images,
+        gpu=int(os.environ.get("LOCAL_RANK", rank)),
+    )
+    sampler = Sampler(data.images, job.batch_size, rank, case.devices, case.seed, job.data_offset)
+    return start_feed(case.loader, case.framework, settings, sampler)
 
 
-def _train(job: Job, rank: int, backend: Backend, loader: Loader | None, events: EventWriter) -> None:
+def _train(job: Job, rank: int, backend: Backend, loader: Feed | None, events: EventWriter) -> None:
     case, device = job.case, backend.device
     backend.load_weights(initial_weights(case.workload, case.seed))
     loop = Loop(job, rank, backend, loader, events)
@@ -54,10 +63,13 @@ def _train(job: Job, rank: int, backend: Backend, loader: Loader | None, events:
     events.write("ready", device=device.name, threads=device.threads, decoder=case.decoder, resizer=resizer)
     with monitored(loop, events, gpu):
         loop.run()
+    tally = loader.tally if loader else Tally()
     events.write(
         "end",
         peak_memory_bytes=backend.peak_device_memory_bytes() or peak_memory_bytes(),
         weights_digest=weights_digest(case.workload, backend.export_weights()),
         first_images=loop.first_images,
-        decoder_fallbacks=loader.fallbacks if loader else 0,
+        decoder_fallbacks=tally.fallbacks,
+        skipped_images=tally.skipped,
+        skipped_files=tally.skipped_files,
     )

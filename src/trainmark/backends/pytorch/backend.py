@@ -6,18 +6,20 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, distributed
+from torch.utils.dlpack import from_dlpack
 
 from trainmark.backends.pytorch.capabilities import probe
 from trainmark.backends.pytorch.devices import Cpu, Gpu
+from trainmark.backends.pytorch.loader import TorchLoader as create_loader
 from trainmark.backends.pytorch.meter import Meter
 from trainmark.backends.pytorch.model import Objective, ResNet
 from trainmark.backends.pytorch.optimizer import Optimizer
 from trainmark.backends.pytorch.ranks import join_ranks
-from trainmark.data.loader import Batch
+from trainmark.data.loaders.feed import Batch
 from trainmark.spec.job import Job
 from trainmark.worker.backend import Backend, Reading, Weights
 
-__all__ = ["create", "is_lost_peer", "is_out_of_memory", "probe"]
+__all__ = ["create", "create_loader", "is_lost_peer", "is_out_of_memory", "probe"]
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "std::bad_alloc", "_alloc_failed")
 _LOST_PEER_SIGNS = ("by peer", "broken pipe", "remote process exited")
@@ -99,7 +101,7 @@ class PyTorchBackend:
 
     def _upload(self, batch: Batch) -> tuple[Tensor, Tensor]:
         upload = self._hardware.upload
-        return upload(torch.from_numpy(batch.pixels)), upload(torch.from_numpy(batch.labels))
+        return upload(from_dlpack(batch.pixels)), upload(torch.from_numpy(batch.labels))
 
     def _train(self, pixels: Tensor, labels: Tensor) -> None:
         self._meter.begin()

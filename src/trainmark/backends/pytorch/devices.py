@@ -79,7 +79,7 @@ class Gpu:
 
     def upload(self, tensor: Tensor) -> Tensor:
         """The host runs ahead, so a copy on the side stream overlaps the steps before it."""
-        if self._copy_stream is None:
+        if self._copy_stream is None or tensor.is_cuda:
             return tensor.to(self.device)
         pinned = tensor.pin_memory()
         with torch.cuda.stream(self._copy_stream):

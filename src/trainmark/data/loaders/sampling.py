@@ -21,6 +21,10 @@ class Sampler:
     def first_position(self, step: int) -> int:
         return (step * self._ranks + self._rank) * self.batch_size
 
+    def first_seed(self, step: int) -> int:
+        """An image's crop is seeded by its place in the stream: this, plus its row."""
+        return (self.seed << 64) + self.offset + self.first_position(step)
+
     def images(self, step: int) -> NDArray[np.int32]:
         epochs, places = np.divmod(self.first_position(step) + np.arange(self.batch_size), self._images)
         places = (places + self.offset) % self._images

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from trainmark.data.decode import Pixels
+from trainmark.data.loaders.feed import FeedSettings
 
 
 class Setup(NamedTuple):
-    index_path: str
-    root: str
-    decoder: str
+    settings: FeedSettings
     ring_descriptor: int
     ring_shape: tuple[int, ...]  # slots, batch, height, width, 3
 
@@ -21,11 +20,6 @@ class Task(NamedTuple):
     first_row: int
     images: list[int]
     first_seed: int
-
-
-class Reply(NamedTuple):
-    fallbacks: int  # so far
-    error: str | None = None
 
 
 def map_ring(descriptor: int, shape: tuple[int, ...]) -> Pixels:

@@ -1,0 +1,137 @@
+"""Carrying out `trainmark data`'s commands."""
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from rich import progress as bars
+from rich.console import Console
+
+from trainmark.cli import data_reports
+from trainmark.cli.output import EXIT_FAILED, EXIT_OK, print_json, print_note, print_result
+from trainmark.data.catalog import Catalog
+from trainmark.data.check import check_data, real_path
+from trainmark.data.preparation.convert import convert
+from trainmark.data.preparation.prepare import prepare
+from trainmark.data.progress import Progress, plain_lines
+from trainmark.data.sample import ensure_sample
+from trainmark.spec import loaders
+from trainmark.spec.errors import UsageError
+from trainmark.spec.units import counted, printable
+from trainmark.suite.loader_bench import LoaderRequest, measure_loaders, plan_trials
+
+_UPDATE_INTERVAL_S = 0.1
+
+
+def _check(options: argparse.Namespace) -> int:
+    with _progress() as progress:
+        catalog = Catalog(progress, rescan=options.rescan or options.deep)
+        checked = check_data(real_path(options.path), catalog, options.deep)
+    if options.json:
+        print_json(data_reports.check_document(checked))
+    else:
+        print_result(data_reports.check_text(checked))
+    return EXIT_FAILED if checked.errors else EXIT_OK
+
+
+def _prepare(options: argparse.Namespace) -> int:
+    sources, dest = list(dict.fromkeys(map(real_path, options.sources))), real_path(options.dest)
+    print_note(f"Preparing {dest} from {', '.join(map(str, sources))}")
+    with _progress() as progress:
+        prepared = prepare(
+            sources, dest, options.labels and real_path(options.labels), options.link, progress
+        )
+        checked = check_data(dest, Catalog(progress, writes=False))  # nothing is written outside DEST
+    if options.json:
+        document = data_reports.check_document(checked, prepared.warnings)
+        print_json(asdict(prepared) | document)
+        return EXIT_OK
+    kept = f", and found {prepared.kept_images:,} already there" if prepared.kept_images else ""
+    labels = (
+        f"\nThe validation labels are from {', '.join(prepared.label_files)}" if prepared.label_files else ""
+    )
+    print_result(f"Wrote {counted(prepared.written_images, 'image')}{kept}.{labels}\n")
+    print_result(data_reports.check_text(checked, prepared.warnings))
+    return EXIT_OK
+
+
+def _convert(options: argparse.Namespace) -> int:
+    dest = real_path(options.dest)
+    with _progress() as progress:
+        source = check_data(real_path(options.source), Catalog(progress))
+        convert(
+            source,
+            dest,
+            options.to,
+            options.images_per_shard,
+            options.seed,
+            options.skip_bad_images,
+            progress,
+        )
+        checked = check_data(dest, Catalog(progress))
+    before, after = (sum(len(split.index) for split in each.splits.values()) for each in (source, checked))
+    if options.json:
+        print_json(
+            {"written_images": after, "skipped_images": before - after} | data_reports.check_document(checked)
+        )
+    else:
+        skipped = f", and skipped {counted(before - after, 'bad image')}" if before > after else ""
+        print_result(f"Converted {counted(after, 'image')}{skipped}.\n\n{data_reports.check_text(checked)}")
+    return EXIT_FAILED if checked.errors else EXIT_OK
+
+
+def _bench(options: argparse.Namespace) -> int:
+    if options.decoder and loaders.SHARED not in options.loader:
+        raise UsageError("--decoder applies only to --loader trainmark. Remove it.")
+    path = ensure_sample(print_note) if options.path.lower() == "sample" else real_path(options.path)
+    with _progress() as progress:
+        split = check_data(path, Catalog(progress)).main
+    split.require_sound(options.skip_bad_images, needs_labels=False)
+    request = LoaderRequest(
+        loaders=options.loader,
+        workers=options.workers,
+        batch_size=options.batch_size,
+        image_size=options.image_size,
+        decoder=options.decoder,
+        seconds=options.duration,
+        skip_bad_images=options.skip_bad_images,
+    )
+    measurements = measure_loaders(plan_trials(request, split.index), print_note)
+    if options.json:
+        print_json(data_reports.bench_document(split, measurements, options.rate))
+    else:
+        print_result(data_reports.bench_text(split, measurements, options.rate))
+    return EXIT_OK
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Progress]:
+    """A live bar on a terminal, and plain lines elsewhere."""
+    console = Console(stderr=True)
+    if not sys.stderr.isatty() or console.is_dumb_terminal:
+        yield plain_lines(print_note)
+        return
+    text = bars.TextColumn("{task.description}", markup=False)
+    columns = (bars.BarColumn(24), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), text)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        current, due = "", 0.0
+
+        def report(activity: str, done: int, total: int) -> None:
+            nonlocal current, due
+            if activity != current:
+                for task in bar.task_ids:
+                    bar.remove_task(task)
+                bar.add_task("", total=total or None)
+                current, due = activity, 0.0
+            if time.monotonic() >= due:
+                due = time.monotonic() + _UPDATE_INTERVAL_S
+                words = printable(activity if total else f"{activity}: {done:,}")
+                bar.update(bar.task_ids[0], completed=done, description=words)
+
+        yield report
+
+
+COMMANDS = {"prepare": _prepare, "check": _check, "convert": _convert, "bench": _bench}

@@ -1,0 +1,1 @@
+"""Class folders, TFRecords and WebDataset shards."""

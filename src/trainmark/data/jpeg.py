@@ -1,0 +1,40 @@
+"""Reading a JPEG's frame header, and shortening it so that a decoder stops early."""
+
+import struct
+from typing import NamedTuple
+
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
+# Tables, the restart interval, application data and comments.
+_BEFORE_THE_FRAME = frozenset([0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE])
+_FRAME = struct.Struct(">BHHB")  # bits, height, width, components
+
+
+class Frame(NamedTuple):
+    width: int
+    height: int
+    height_offset: int
+
+
+def plain_frame(content: bytes) -> Frame | None:
+    """None unless this is an ordinary grey or colour JPEG that ends where it should."""
+    if not (content.startswith(_START) and content.endswith(_END)):
+        return None
+    position = len(_START)
+    while position + 4 + _FRAME.size < len(content) and content[position] == 0xFF:
+        marker = content[position + 1]
+        if marker in _HUFFMAN_FRAMES:
+            bits, height, width, components = _FRAME.unpack_from(content, position + 4)
+            is_plain = bits == 8 and components in (1, 3) and width and height
+            return Frame(width, height, position + 5) if is_plain else None
+        if marker not in _BEFORE_THE_FRAME:
+            return None
+        position += 2 + (content[position + 2] << 8 | content[position + 3])
+    return None
+
+
+def top_rows(content: bytes, frame: Frame, rows: int) -> bytearray:
+    """A JPEG of the first rows. Its decoder passes over the data of the others."""
+    shortened = bytearray(content)
+    struct.pack_into(">H", shortened, frame.height_offset, rows)
+    return shortened

@@ -1,0 +1,138 @@
+"""Telling, from a path, where a data set's splits are and in which format."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmark.data.index import FOLDERS, TFRECORD, WEBDATASET
+from trainmark.data.names import (
+    TAR_SUFFIXES,
+    TRAIN,
+    VAL,
+    is_folder,
+    is_image,
+    split_named,
+    unfinished_marker,
+    visible_entries,
+    words,
+)
+from trainmark.spec.errors import UsageError
+
+KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
+LAYOUTS = "Give a folder with one subfolder of images per class, or with TFRecord or WebDataset shards."
+
+_TFRECORD = re.compile(r".*(-\d+-of-\d+|\.tfrec|\.tfrecords?)(\.gz)?", re.I | re.S)
+_ARCHIVE = re.compile(r"(ILSVRC\d+_(img|devkit|bbox)|imagenet.object.loc).*\.(tar|gz|zip)|n\d{8}\.tar", re.I)
+
+
+@dataclass(frozen=True)
+class Location:
+    format: str
+    root: Path
+    shards: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Layout:
+    splits: dict[str, Location]  # the training split first
+    unfinished: dict[str, Path]  # by split, its marker
+
+
+def find_layout(path: Path) -> Layout:
+    """A root and its `train` folder have the same layout. Raises OSError for what cannot be listed."""
+    if not path.exists():
+        raise UsageError(f"The data folder {path} does not exist. {LAYOUTS}")
+    if not path.is_dir():
+        return Layout(_lone_shard(path), {})
+    if (path / KAGGLE_IMAGES).is_dir():
+        path /= KAGGLE_IMAGES
+    root = path.parent if split_named(path.name) else path
+    folders = _split_folders(path)
+    if folders:
+        root = path
+    elif split_named(path.name) == TRAIN:
+        folders = _siblings(path) | {TRAIN: path}
+    markers = {split: unfinished_marker(root, split) for split in (TRAIN, VAL)}
+    unfinished = {split: marker for split, marker in markers.items() if os.path.lexists(marker)}
+
+    if folders:
+        splits = {split: _locate(folder, split)[split] for split, folder in sorted(folders.items())}
+    else:
+        splits = _locate(path, split_named(path.name))
+    return Layout(splits, unfinished)
+
+
+def is_archive(name: str) -> bool:
+    """Whether it is one of ImageNet's downloads, which `data prepare` takes."""
+    return bool(_ARCHIVE.fullmatch(name))
+
+
+def _lone_shard(file: Path) -> dict[str, Location]:
+    if is_archive(file.name):
+        raise UsageError(f"{file} is an archive. Unpack it with: trainmark data prepare SOURCE DEST")
+    shard_format = _shard_format(file.name)
+    if not shard_format or not file.is_file():
+        raise UsageError(f"{file} is not a folder or a shard. {LAYOUTS}")
+    return {_shard_split(file.name) or TRAIN: Location(shard_format, file.parent, (file.name,))}
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    """None where "train" is a class among others, as it is in a set of vehicles."""
+    subfolders = [Path(entry.path) for entry in visible_entries(root) if is_folder(entry)]
+    named = {split: folder for folder in reversed(subfolders) if (split := split_named(folder.name))}
+    others = [
+        folder for folder in subfolders if not split_named(folder.name) and folder.name.lower() != "test"
+    ]
+    if named and any(map(_holds_images, others)) and all(map(_holds_images, named.values())):
+        return {}
+    return named
+
+
+def _siblings(train: Path) -> dict[str, Path]:
+    try:
+        return _split_folders(train.parent)
+    except PermissionError:
+        return {}
+
+
+def _holds_images(folder: Path) -> bool:
+    """Directly, and nothing deeper."""
+    try:
+        entries = visible_entries(folder)
+    except OSError:
+        return False
+    return any(is_image(entry.name) for entry in entries) and not any(map(is_folder, entries))
+
+
+def _locate(folder: Path, split: str | None) -> dict[str, Location]:
+    """Shards go to `split`, or else to the split that their names give."""
+    entries = visible_entries(folder)
+    subfolders = [Path(entry.path) for entry in entries if is_folder(entry)]
+    found = {
+        entry.name: kind for entry in entries if not is_folder(entry) and (kind := _shard_format(entry.name))
+    }
+    if not found or any(map(_holds_images, subfolders)):
+        return {split or TRAIN: Location(FOLDERS, folder)}
+    # Shards are often kept beside an archive of themselves.
+    shard_format = TFRECORD if TFRECORD in found.values() else WEBDATASET
+    shards: dict[str, list[str]] = {}
+    for name in (name for name, kind in found.items() if kind == shard_format):
+        shards.setdefault(split or _shard_split(name) or "test", []).append(name)
+    if len(shards) == 1 and "test" in shards:
+        shards = {VAL: shards["test"]}
+    return {
+        name: Location(shard_format, folder, tuple(shards[name])) for name in (TRAIN, VAL) if name in shards
+    }
+
+
+def _shard_format(name: str) -> str | None:
+    if _TFRECORD.fullmatch(name):
+        return TFRECORD
+    return WEBDATASET if name.lower().endswith(TAR_SUFFIXES) and not is_archive(name) else None
+
+
+def _shard_split(name: str) -> str | None:
+    """None for a test split, which must not be trained on."""
+    named = [split for word in words(name) if (split := split_named(word))]
+    return named[-1] if named else None if "test" in words(name) else TRAIN

@@ -1,0 +1,38 @@
+"""Decoding a batch's rows on the CPU."""
+
+import functools
+import os
+from typing import NamedTuple
+
+from trainmark.data.augment import random_crop
+from trainmark.data.decode import Decoder, Pixels
+from trainmark.data.loaders.feed import FeedSettings, use_image
+from trainmark.spec.errors import RunFailure
+
+
+class Filled(NamedTuple):
+    images: list[int]  # with stand-ins in the place of skipped ones
+    fallbacks: int
+    skipped: list[str]
+    error: str | None = None  # as text, since it crosses to another process
+
+
+class RowFiller:
+    def __init__(self, settings: FeedSettings, reads_ahead: bool) -> None:
+        self._index, self._decoder = settings.open_index(), Decoder(settings.decoder)
+        self._may_skip, self._reads_ahead = settings.skip_bad_images, reads_ahead
+
+    def fill(self, rows: Pixels, images: list[int], first_seed: int) -> Filled:
+        index, served = self._index, []
+        self._decoder.fallbacks = 0
+        for image in images[1:] if self._reads_ahead else []:  # storage works while we decode
+            index.advise(image, os.POSIX_FADV_WILLNEED)
+        try:
+            for seed, (row, image) in enumerate(zip(rows, images, strict=True), first_seed):
+                choose_crop = functools.partial(random_crop, seed=seed)
+                decode = functools.partial(self._decoder.crop_into, row, choose_crop=choose_crop)
+                served.append(use_image(index, image, seed, self._may_skip, decode)[0])
+        except RunFailure as failure:
+            return Filled([], 0, [], str(failure))
+        skipped = [index.describe(image) for image, used in zip(images, served, strict=True) if image != used]
+        return Filled(served, self._decoder.fallbacks, skipped)

@@ -1,0 +1,24 @@
+"""What a timing of a loader alone is asked, and what it answers."""
+
+from dataclasses import dataclass
+
+from trainmark.data.loaders.feed import FeedSettings
+
+
+@dataclass(frozen=True)
+class Trial:
+    loader: str
+    framework: str
+    settings: FeedSettings
+    batch_size: int
+    images: int  # in a pass, at most
+    seconds: float  # of passes from the page cache
+
+
+@dataclass(frozen=True)
+class Timing:
+    images: int
+    first_pass_images_per_second: float | None  # None for a set smaller than a batch
+    images_per_second: float
+    images_per_cpu_second: float
+    skipped_images: int

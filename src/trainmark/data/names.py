@@ -1,0 +1,48 @@
+"""What the names of files and folders mean."""
+
+import os
+import re
+from pathlib import Path
+
+TRAIN, VAL = "train", "val"
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".ppm", ".pgm", ".tif", ".tiff",
+)  # fmt: skip
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+_SPLITS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL}
+_LITTER_FOLDERS = ("__MACOSX", "lost+found", "@eaDir")
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER_FOLDERS
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def split_named(name: str) -> str | None:
+    return _SPLITS.get(name.lower())
+
+
+def words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())
+
+
+def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not is_litter(entry.name)]
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads to itself, or through a closed folder
+        return False
+
+
+def unfinished_marker(root: Path, split: str) -> Path:
+    """It exists while a split is being written, and after that was interrupted."""
+    return root / f".unfinished-{split}"

@@ -1,0 +1,169 @@
+"""From ImageNet's downloads to `train` and `val` class folders."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmark.data.limits import MAX_FILE_BYTES
+from trainmark.data.names import TRAIN, VAL, is_image
+from trainmark.data.preparation.destination import require_room, writing
+from trainmark.data.preparation.labels import Labels
+from trainmark.data.preparation.sorting import place_of
+from trainmark.data.preparation.sources import Member, Walker
+from trainmark.data.preparation.survey import Survey, find_labels
+from trainmark.data.progress import Progress
+from trainmark.spec.dataset import Finding
+from trainmark.spec.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Prepared:
+    written_images: int
+    kept_images: int  # which were there already
+    label_files: list[str]
+    warnings: list[Finding]
+
+
+def prepare(
+    sources: list[Path], dest: Path, label_file: Path | None, link: bool, progress: Progress
+) -> Prepared:
+    _refuse_overlap(sources, dest)
+    survey = Survey(progress)
+    try:
+        for source in sources:
+            survey.add(source)
+        survey.require_images(sources)
+        labels, label_files = find_labels(survey, label_file)
+        present_bytes, present_files = _present([dest / split for split in survey.splits])
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {error.filename or 'a source'}: {error.strerror or error}. "
+            "Check its permissions and its disk."
+        ) from error
+    copied_bytes = survey.size_bytes - (survey.loose_bytes if link else 0)
+    require_room(dest, copied_bytes - present_bytes, survey.images - present_files)
+
+    placer = _Placer(dest, labels, link, survey.size_bytes, progress)
+    walker = Walker(placer.place, enters_class_tars=True)
+    with writing(dest, survey.splits):
+        for source in survey.sources:
+            walker.walk(source)
+    warnings = _warnings(survey.damaged | walker.damaged, walker.refused, placer)
+    if not placer.written + placer.kept:
+        reasons = " ".join(warning.message for warning in warnings)
+        raise UsageError(f"No image could be prepared. {reasons or 'Check the sources.'}")
+    return Prepared(placer.written, placer.kept, label_files, warnings)
+
+
+class _Placer:
+    """Writes each image under a checked class and its bare name, whatever path it came with."""
+
+    def __init__(self, dest: Path, labels: Labels, link: bool, total_bytes: int, progress: Progress) -> None:
+        self._dest, self._labels, self._link = dest, labels, link
+        self._done_bytes, self._total_bytes, self._progress = 0, total_bytes, progress
+        self._folders: set[Path] = set()
+        self.written = self.kept = 0
+        self.conflicts: list[str] = []
+        self.strangers: list[str] = []
+
+    def place(self, member: Member) -> None:
+        if not is_image(member.name):
+            return
+        place = place_of(member.parts)
+        synset = place and (place.synset or self._labels.get(place.label_key))
+        if not place or not synset or member.size > MAX_FILE_BYTES:
+            if "_test_" not in member.name:  # ImageNet's test images have no published labels
+                self.strangers.append(member.place)
+            return
+        target = self._dest / place.split / synset / member.name
+        self._done_bytes += member.size
+        self._progress(f"Preparing {self._dest}", self._done_bytes, self._total_bytes)
+        size = target.stat().st_size if target.is_file() else None
+        if size == member.size:
+            self.kept += 1
+        elif size is None and self._link and member.path:
+            self._write(target, member.path)
+        else:
+            with member.open() as file:
+                content = file.read()
+            # Only the start of the same image may be replaced: a crash or an unfinished copy leaves those.
+            if size is None or (size < len(content) and content.startswith(target.read_bytes())):
+                self._write(target, content)
+            else:
+                self.conflicts.append(str(target))
+
+    def _write(self, target: Path, content: bytes | Path) -> None:
+        if target.parent not in self._folders:
+            for folder in (target.parent.parent, target.parent):
+                if folder.is_symlink() or folder.is_file():
+                    raise UsageError(f"{folder} is a link or a file. Move it away, or choose another DEST.")
+                folder.mkdir(exist_ok=True)
+            self._folders.add(target.parent)
+        partial = self._dest / f".{os.getpid()}.partial"
+        try:
+            if isinstance(content, Path):
+                partial.symlink_to(content)
+            else:
+                partial.write_bytes(content)
+            partial.replace(target)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+        self.written += 1
+
+
+def _refuse_overlap(sources: list[Path], dest: Path) -> None:
+    real_dest = Path(os.path.realpath(dest))
+    for source in sources:
+        real = Path(os.path.realpath(source))
+        if real_dest.is_relative_to(real) or any(
+            real.is_relative_to(real_dest / split) for split in (TRAIN, VAL)
+        ):
+            raise UsageError(
+                f"Writing to {dest} would change the source {source}. "
+                "Choose a DEST outside it, or name the archives themselves."
+            )
+
+
+def _present(folders: list[Path]) -> tuple[int, int]:
+    """The bytes and files that an earlier attempt has left."""
+    size_bytes = files = 0
+    for parent, _, names in (level for folder in folders for level in os.walk(folder)):
+        size_bytes += sum(os.lstat(f"{parent}/{name}").st_size for name in names)
+        files += len(names)
+    return size_bytes, files
+
+
+def _warnings(damaged: dict[str, str], refused: list[str], placer: _Placer) -> list[Finding]:
+    warnings = []
+    if damaged:
+        archive, reason = list(damaged.items())[-1]
+        others = f" So are {len(damaged) - 1:,} more." if len(damaged) > 1 else ""
+        cause = (
+            f"{archive} is cut off or damaged ({reason}), and only its whole images were prepared.{others}"
+        )
+        warnings.append(
+            Finding("partial_archive", cause, "Download it again, and repeat the command to add the rest.")
+        )
+    if refused:
+        cause = (
+            f"Links, special files and unsafe names were passed over: {len(refused):,}, first {refused[0]}."
+        )
+        warnings.append(
+            Finding("unsafe_entries", cause, "ImageNet's own archives have none, so check the source.")
+        )
+    if strangers := placer.strangers:
+        cause = (
+            f"Images of no known class, or too large, were left: {len(strangers):,}, first {strangers[0]}."
+        )
+        warnings.append(
+            Finding("other_images", cause, "Put any that you want in a folder named by its synset.")
+        )
+    if conflicts := placer.conflicts:
+        cause = (
+            f"Files that were there with other content were kept: {len(conflicts):,}, first {conflicts[0]}."
+        )
+        warnings.append(
+            Finding("name_conflicts", cause, "To replace them, delete them and repeat the command.")
+        )
+    return warnings

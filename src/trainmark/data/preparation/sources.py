@@ -1,0 +1,150 @@
+"""Walking folders and archives alike. Nothing is extracted: a file's name is only ever read."""
+
+import functools
+import os
+import re
+import stat
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+from trainmark.data.formats.tars import DAMAGE, is_plain_file, members, open_tar
+from trainmark.data.names import is_folder, is_litter, visible_entries, words
+
+_ARCHIVE_SUFFIX = re.compile(r".*\.(tar|tgz|zip|tar\.(gz|bz2|xz))", re.I | re.S)
+_CLASS_TAR = re.compile(r"(n[0-9]{8})\.tar", re.I)
+# A folder of downloads holds other archives too.
+_WANTED_WORDS = {"ilsvrc", "imagenet", "devkit", "train", "val", "validation"}
+_UNWANTED_WORDS = {"test", "bbox"}
+_MAX_NESTING = 3
+_DAMAGE = (*DAMAGE, zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError)
+_ZIP_ENCRYPTED = 1
+
+
+@dataclass(frozen=True)
+class Member:
+    place: str  # for people
+    parts: tuple[str, ...]  # the source's name, the folders and archives within it, and the file's
+    size: int
+    open: Callable[[], IO[bytes]]
+    path: Path | None = None  # outside any archive
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1]
+
+
+def class_of_tar(name: str) -> str | None:
+    found = _CLASS_TAR.fullmatch(name)
+    return found[1].lower() if found else None
+
+
+def is_wanted_archive(name: str) -> bool:
+    named = set(words(name))
+    is_wanted = class_of_tar(name) or (named & _WANTED_WORDS and not named & _UNWANTED_WORDS)
+    return bool(is_wanted and _ARCHIVE_SUFFIX.fullmatch(name))
+
+
+def is_archive(path: Path) -> bool:
+    """By its name or its first bytes, since a download may be renamed or cut off."""
+    with path.open("rb") as file:
+        head = file.read(262)
+    return (
+        bool(_ARCHIVE_SUFFIX.fullmatch(path.name))
+        or head.startswith((b"PK\3\4", b"\x1f\x8b"))
+        or head[257:] == b"ustar"
+    )
+
+
+class Walker:
+    """Hands each plain file to `visit`. A class's tar is handed over whole unless `enters_class_tars`."""
+
+    def __init__(self, visit: Callable[[Member], None], enters_class_tars: bool) -> None:
+        self._visit, self._enters_class_tars = visit, enters_class_tars
+        self.damaged: dict[str, str] = {}  # by archive, the reason
+        self.refused: list[str] = []  # links, devices, and names that lead outside their archive
+
+    def walk(self, source: Path) -> None:
+        if source.is_dir():
+            self._walk_folder(str(source), (source.name,), frozenset())
+        elif class_of_tar(source.name):
+            self._take(_loose(source, (source.name,)), 0)
+        else:
+            self._enter(_loose(source, (source.name,)), 1)
+
+    def _walk_folder(self, folder: str, parts: tuple[str, ...], ancestors: frozenset[str]) -> None:
+        real = os.path.realpath(folder)
+        if real in ancestors:  # a link that leads back up
+            return
+        for entry in visible_entries(folder):
+            if is_folder(entry):
+                if entry.name != "Annotations":  # Kaggle's half a million bounding boxes
+                    self._walk_folder(entry.path, (*parts, entry.name), ancestors | {real})
+            elif (file := Path(entry.path)).is_file():
+                self._take(_loose(file, (*parts, entry.name)), 0)
+            else:
+                self.refused.append(entry.path)
+
+    def _take(self, member: Member, nesting: int) -> None:
+        is_entered = self._enters_class_tars or not class_of_tar(member.name)
+        if is_entered and nesting < _MAX_NESTING and is_wanted_archive(member.name):
+            self._enter(member, nesting + 1)
+        else:
+            self._visit(member)
+
+    def _enter(self, archive: Member, nesting: int) -> None:
+        try:
+            with archive.open() as file:
+                for name, size, opener in _contents(file, archive):
+                    parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+                    place = f"{name[:200]} in {archive.place}"
+                    if not opener or not parts or ".." in parts or name.startswith("/"):
+                        self.refused.append(place)
+                    elif not any(map(is_litter, parts)):
+                        self._take(Member(place, (*archive.parts, *parts), size, opener), nesting)
+        except _DAMAGE as error:
+            self.damaged[archive.place] = str(error).partition("\n")[0].rstrip(":")
+
+
+def _loose(file: Path, parts: tuple[str, ...]) -> Member:
+    return Member(str(file), parts, file.stat().st_size, lambda: file.open("rb"), file)
+
+
+def _contents(file: IO[bytes], archive: Member) -> Iterator[tuple[str, int, Callable[[], IO[bytes]] | None]]:
+    """Each name and size, and for a plain file a way to read it."""
+    # Trying other formats would rewind, which inside a compressed archive means starting over.
+    is_plain_tar = bool(class_of_tar(archive.name)) and archive.path is None
+    if not is_plain_tar and _starts_as_zip(file):
+        zipped = zipfile.ZipFile(file)
+        for info in zipped.infolist():
+            if info.flag_bits & _ZIP_ENCRYPTED:
+                raise zipfile.BadZipFile("it is encrypted")
+            is_plain = stat.S_IFMT(info.external_attr >> 16) in (0, stat.S_IFREG)
+            if not info.is_dir():
+                yield (
+                    info.filename,
+                    info.file_size,
+                    functools.partial(zipped.open, info) if is_plain else None,
+                )
+        return
+    tar = open_tar(file, may_be_compressed=not is_plain_tar)
+    for member in members(tar):
+        if not member.isdir():
+            yield (
+                member.name,
+                member.size,
+                functools.partial(_open, tar, member) if is_plain_file(member) else None,
+            )
+
+
+def _starts_as_zip(file: IO[bytes]) -> bool:
+    head = file.read(4)
+    file.seek(0)
+    return head == b"PK\3\4"
+
+
+def _open(tar: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
+    return cast(IO[bytes], tar.extractfile(member))

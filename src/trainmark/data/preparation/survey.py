@@ -1,0 +1,122 @@
+"""Learning what the sources hold, before anything is written."""
+
+import contextlib
+from pathlib import Path
+
+from trainmark.data import imagenet
+from trainmark.data.layout import KAGGLE_IMAGES
+from trainmark.data.limits import MAX_FILE_BYTES, MAX_IMAGES
+from trainmark.data.names import TRAIN, is_image, visible_entries
+from trainmark.data.preparation.labels import FORMS, Labels, is_label_file, merge_labels, read_limited
+from trainmark.data.preparation.sorting import place_of
+from trainmark.data.preparation.sources import Member, Walker, class_of_tar, is_archive, is_wanted_archive
+from trainmark.data.progress import Progress, silent
+from trainmark.spec.errors import UsageError
+from trainmark.spec.units import counted
+
+_SOURCES = "ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar, Kaggle's download, or a folder that holds them"
+
+
+class Survey:
+    def __init__(self, progress: Progress = silent) -> None:
+        self._progress = progress
+        self.sources: list[Path] = []  # those that hold images
+        self.splits: set[str] = set()
+        self.images = self.size_bytes = self.loose_bytes = 0  # a class's tar gives an estimate
+        self.unlabelled: set[str] = set()
+        self.label_files: dict[str, bytes] = {}
+        self.damaged: dict[str, str] = {}
+
+    def add(self, source: Path) -> None:
+        """A file that is no archive is taken for labels."""
+        if not source.is_dir() and not source.is_file():
+            problem = "is not a file or a folder" if source.exists() else "does not exist"
+            raise UsageError(f"{source} {problem}. Check the path.")
+        if source.is_file() and not is_archive(source):
+            with source.open("rb") as file:
+                self.label_files[str(source)] = read_limited(file)
+            return
+        walker, before = Walker(self._count, enters_class_tars=False), (self.images, len(self.label_files))
+        walker.walk(source)
+        self.damaged |= walker.damaged
+        if self.images > before[0]:
+            self.sources.append(source)
+        elif str(source) in walker.damaged and len(self.label_files) == before[1]:
+            raise UsageError(
+                f"{source} is not a tar or zip archive, or is damaged from its start. Download it again."
+            )
+
+    def require_images(self, sources: list[Path]) -> None:
+        if not self.images:
+            damage = "".join(f" {name} is damaged ({why})." for name, why in list(self.damaged.items())[:3])
+            raise UsageError(
+                f"There are no ImageNet images in {', '.join(map(str, sources))}.{damage} Give {_SOURCES}."
+            )
+
+    def _count(self, member: Member) -> None:
+        if is_label_file(member.name):
+            with member.open() as file:
+                self.label_files[member.place] = read_limited(file)
+        elif class_of_tar(member.name):
+            self._note(TRAIN, 1 + member.size // imagenet.MEAN_IMAGE_BYTES, member.size)
+        elif is_image(member.name) and member.size <= MAX_FILE_BYTES and (place := place_of(member.parts)):
+            self._note(place.split, 1, member.size)
+            self.loose_bytes += member.size if member.path else 0
+            if place.synset is None:
+                self.unlabelled.add(place.label_key)
+
+    def _note(self, split: str, images: int, size_bytes: int) -> None:
+        self.splits.add(split)
+        self.images += images
+        self.size_bytes += size_bytes
+        if self.images > MAX_IMAGES:
+            raise UsageError(
+                f"The sources are over the limit of {MAX_IMAGES:,} images. Prepare a part of them."
+            )
+        self._progress("Surveying the sources' images", self.images, 0)
+
+
+def find_labels(survey: Survey, chosen: Path | None) -> tuple[Labels, list[str]]:
+    """The labels and their files: the chosen one, else those among the sources, else those beside them."""
+    if not survey.unlabelled:
+        return {}, []
+    files = _label_files([chosen]) if chosen else survey.label_files or _beside(survey.sources)
+    if not files:
+        where = f"{chosen} holds" if chosen else "the sources hold"
+        raise UsageError(
+            f"The validation images are in no class folders, and {where} no labels for them. "
+            f"Add --labels with {FORMS}."
+        )
+    labels = merge_labels(files)
+    if missing := sorted(survey.unlabelled - labels.keys()):
+        raise UsageError(
+            f"{', '.join(files)} has no label for {counted(len(missing), 'image')}, first {missing[0]}. "
+            "Give a whole label file with --labels."
+        )
+    return labels, list(files)
+
+
+def _label_files(paths: list[Path]) -> dict[str, bytes]:
+    survey = Survey()
+    for path in paths:
+        survey.add(path)
+    return survey.label_files
+
+
+def _beside(sources: list[Path]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    folders = {source.parent for source in sources}
+    # Kaggle keeps its labels above its ILSVRC folder.
+    kaggle = Path(KAGGLE_IMAGES).parts[0]
+    folders |= {above.parent for source in sources for above in source.parents if above.name == kaggle}
+    for folder in sorted(folders):
+        with contextlib.suppress(OSError, UsageError):  # nobody asked for these
+            files |= _label_files(
+                [Path(entry.path) for entry in visible_entries(folder) if _may_label(entry.name)]
+            )
+    return files
+
+
+def _may_label(name: str) -> bool:
+    is_devkit = "devkit" in name.lower() and (is_wanted_archive(name) or "." not in name)
+    return is_devkit or is_label_file(name.removesuffix(".zip"))

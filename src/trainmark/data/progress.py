@@ -1,0 +1,27 @@
+"""How long tasks on data tell of their progress."""
+
+import time
+from collections.abc import Callable
+
+# What is being done, how much of it is done, and how much there is (0 if unknown).
+Progress = Callable[[str, int, int], None]
+
+_FIRST_LINE_S = 2.0
+_LINE_INTERVAL_S = 10.0
+
+
+def silent(activity: str, done: int, total: int) -> None:
+    pass
+
+
+def plain_lines(announce: Callable[[str], None]) -> Progress:
+    """A line now and then, and none for a task that ends at once."""
+    due = time.monotonic() + _FIRST_LINE_S
+
+    def report(activity: str, done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _LINE_INTERVAL_S
+            announce(f"{activity}: {min(done / total, 1):.0%}" if total else f"{activity}: {done:,}")
+
+    return report

@@ -1,0 +1,38 @@
+"""What a result records about its data."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    cause: str
+    remedy: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+
+@dataclass(frozen=True)
+class DataCheck:
+    """What the quick check found."""
+
+    is_whole_imagenet: bool
+    inspected_images: int
+    bad_files: int
+    warnings: list[Finding]  # about the images that are trained on
+    validation_images: int | None
+    validation_findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class DataSet:
+    kind: str  # synthetic, sample or folder
+    path: str | None = None
+    images: int | None = None
+    classes: int | None = None
+    size_bytes: int | None = None
+    fingerprint: str | None = None
+    format: str | None = None
+    check: DataCheck | None = field(default=None, compare=False)

@@ -1,0 +1,93 @@
+"""Times one loader alone, and prints a line of JSON. It is a process of its own, as a rank would be."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.data.loaders.feed import Feed
+from trainmark.data.loaders.sampling import Sampler
+from trainmark.data.loaders.trial import Timing, Trial
+from trainmark.spec.errors import RunFailure
+from trainmark.spec.files import from_json
+from trainmark.spec.lifeline import die_with_parent
+from trainmark.spec.outcome import Outcome
+from trainmark.worker.feeds import start_feed
+
+
+class _Rehearsal(Sampler):
+    """One image over and over while the loader starts up, then the same images in pass after pass."""
+
+    def __init__(self, images: NDArray[np.int32], batch_size: int, lead_in: int) -> None:
+        super().__init__(len(images), batch_size, rank=0, ranks=1, seed=0)
+        self._chosen, self._lead_in = images, lead_in
+
+    def images(self, step: int) -> NDArray[np.int32]:
+        if step < self._lead_in:
+            return self._chosen[-1:].repeat(self.batch_size)
+        places = self.first_position(step - self._lead_in) + np.arange(self.batch_size)
+        return self._chosen[places % len(self._chosen)]
+
+
+def run_trial(trial: Trial) -> Timing:
+    settings, batch = trial.settings, trial.batch_size
+    index = settings.open_index()
+    chosen = np.random.default_rng(0).permutation(len(index))[: trial.images].astype(np.int32)
+    for image in {index.file(image): image for image in chosen.tolist()}.values():
+        index.advise(image, os.POSIX_FADV_DONTNEED)
+
+    # A loader's workers may hand over their batches all at once, so we time whole queues.
+    queue = settings.prefetch
+    feed = start_feed(trial.loader, trial.framework, settings, _Rehearsal(chosen, batch, 2 * queue))
+    _take(feed, 2 * queue)
+    batches = len(chosen) // batch
+    batches -= batches % queue if batches > queue else 0
+    first_pass_s = _take(feed, batches)
+    _take(feed, -(-len(chosen) // batch) - batches + queue)
+
+    began_cpu_s, seconds, taken = _cpu_seconds(), 0.0, 0
+    while seconds < trial.seconds:
+        seconds += _take(feed, queue)
+        taken += queue * batch
+    cpu_s = _cpu_seconds() - began_cpu_s
+    feed.close()
+    return Timing(
+        images=len(chosen),
+        first_pass_images_per_second=batches * batch / first_pass_s if batches else None,
+        images_per_second=taken / seconds,
+        images_per_cpu_second=taken / cpu_s,
+        skipped_images=feed.tally.skipped,
+    )
+
+
+def _take(feed: Feed, batches: int) -> float:
+    began = time.perf_counter()
+    for _ in range(batches):
+        next(feed)
+    return time.perf_counter() - began
+
+
+def _cpu_seconds() -> float:
+    """Of this process and its living children."""
+    ticks = 0
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = file.read_bytes().rpartition(b")")[2].split()
+            if int(fields[1]) == os.getpid():
+                ticks += int(fields[11]) + int(fields[12])
+    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    try:
+        answer = {"timing": dataclasses.asdict(run_trial(from_json(Trial, json.loads(sys.argv[1]))))}
+    except RunFailure as failure:
+        answer = {"outcome": dataclasses.asdict(Outcome.failure(failure.code, str(failure)))}
+    print("\n" + json.dumps({"trial": answer}), flush=True)
