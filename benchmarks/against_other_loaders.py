@@ -1,7 +1,7 @@
 """Our loader beside torchvision's ImageFolder pipeline and DALI's own CPU pipeline, all held to one core.
 
-Each makes training batches of 224 px from the page cache, as its users run it. The contenders take turns, each
-in a fresh process, and a ratio is the median of the rounds' own ratios. Exits 1 if a target is missed.
+Each makes training batches of 224 px from the page cache, as its users run it. The contenders take turns,
+each in a fresh process. A ratio is the median of the rounds' own ratios. Exits 1 if a target is missed.
 """
 
 import argparse

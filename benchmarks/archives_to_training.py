@@ -92,7 +92,8 @@ def main() -> int:
             ][0]
             print(
                 f"{name}: the loader alone {alone['first_pass_images_per_second']:.0f} images/s at first and "
-                f"{alone['images_per_second']:.0f} from the page cache; training {trained['images_per_second']:.2f}"
+                f"{alone['images_per_second']:.0f} from the page cache; "
+                f"training {trained['images_per_second']:.2f}"
             )
     print("images and content digests:", *found)
     counts = [[images for images, _ in splits] for splits in found]

@@ -8,8 +8,8 @@ from PIL import Image
 
 from trainmark.data.augment import random_crop
 
-# The most that an image's mean absolute difference may be, in levels of 255.
-EXACT = 0.1
+# In levels of 255: the most that any pixel may differ by rounding alone, and an image's mean otherwise.
+ROUNDING = 1
 TOLERANCE = 2.0
 
 
@@ -30,6 +30,10 @@ def reference_pixels(content, seed, side, antialias=True):
 
 def difference(pixels, content, seed, **options):
     return np.abs(pixels - reference_pixels(content, seed, len(pixels), **options)).mean()
+
+
+def largest_difference(pixels, content, seed):
+    return np.abs(pixels - reference_pixels(content, seed, len(pixels))).max()
 
 
 def real_files(real_data):

@@ -8,7 +8,7 @@ from data_sets import jpeg, undecodable
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
-from pixels import EXACT, TOLERANCE, difference, real_files, reference_pixels
+from pixels import ROUNDING, TOLERANCE, difference, largest_difference, real_files, reference_pixels
 
 from trainmark.data import decode
 from trainmark.data.augment import random_crop
@@ -32,9 +32,9 @@ def test_decoders_give_pillows_pixels(decoder, real_data):
         content = file.read_bytes()
         crop = random_crop(*Image.open(file).size, seed)
         may_shrink = decoder != "pillow" and min(crop.width, crop.height) >= 4 * 224
-        assert difference(cropped(content, seed, 224, decoder), content, seed) < (
-            TOLERANCE if may_shrink else EXACT
-        ), file
+        pixels = cropped(content, seed, 224, decoder)
+        assert difference(pixels, content, seed) < TOLERANCE, file
+        assert may_shrink or largest_difference(pixels, content, seed) <= ROUNDING, file
 
 
 @pytest.mark.parametrize("has_resizer", [True, False])
@@ -67,7 +67,7 @@ def test_stopping_below_the_crop_changes_no_pixel(size, subsampling, progressive
     content = jpeg(
         seed, size, subsampling=subsampling, progressive=progressive, restart_marker_blocks=restarts
     )
-    assert difference(cropped(content, seed, 24), content, seed) < EXACT
+    assert largest_difference(cropped(content, seed, 24), content, seed) <= ROUNDING
 
 
 def test_the_rows_below_the_crop_are_not_decoded():
@@ -87,7 +87,7 @@ def test_a_truncated_image_is_refused_wherever_the_crop_is(decoder, missing):
 
 def test_bytes_after_a_jpegs_end_do_no_harm():
     content = sample_jpeg(0, 0) + b"\0" * 100
-    assert difference(cropped(content, 0, 224), content, 0) < EXACT
+    assert largest_difference(cropped(content, 0, 224), content, 0) <= ROUNDING
     assert measure(content) == Image.open(io.BytesIO(content)).size
 
 

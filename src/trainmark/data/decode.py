@@ -34,6 +34,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "TIFF")
 _CONTEXT_ROWS = 2
 # The decoder shrinks a large crop only so far that the antialiasing filter still has this much to do.
 _LEAST_RESIZE = 2
+# Shrunk pixels straddle the crop's edge, which would show in a crop smaller than this.
+_LEAST_SHRUNK_SIDE = 128
 _SIMPLEJPEG_REFUSALS = (ValueError, KeyError)  # KeyError: a subsampling that it has no name for
 
 
@@ -135,7 +137,7 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
 
 def _decode_crop(content: bytes, frame: Frame, crop: Crop, side: int) -> tuple[Pixels, Box] | None:
     """The pixels that cover the crop, and its place in them. None leaves the verdict to Pillow."""
-    spare = min(crop.width, crop.height) // (_LEAST_RESIZE * side)
+    spare = min(crop.width, crop.height) // max(_LEAST_RESIZE * side, _LEAST_SHRUNK_SIDE)
     shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
     rows = min(frame.height, crop.top + crop.height + _CONTEXT_ROWS * shrink)
     height, width = math.ceil(rows / shrink), math.ceil(frame.width / shrink)

@@ -71,7 +71,7 @@ def warnings_about(split: str, index: Index, train: Index | None) -> Iterator[Fi
             "Throughput is not affected. For accuracy that compares, prepare it from the whole archives.",
         )
     if missing := _missing_shards(header.shards):
-        cause = f"By their names, {header.root} lacks {missing:,} of {missing + len(header.shards):,} {split} shards."
+        cause = f"{header.root} lacks {missing:,} of its {missing + len(header.shards):,} {split} shards."
         yield Finding("missing_shards", cause, "Copy the rest, unless you mean to use a part.")
     if header.empty_classes:
         cause = f"Folders without images in {header.root} are no classes: {_some(header.empty_classes)}."
