@@ -118,3 +118,13 @@ def test_the_batch_search_is_right_however_memory_misleads(fits, per_image, over
 
 def test_the_batch_search_needs_few_trials_when_memory_grows_in_a_line():
     assert list(search(lambda batch: 1000 + 45 * batch, 80_000, fits=1755)) == [32, 64, 512, 1728, 1760]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "precision", "is_on"),
+    [("AVX2", "fp32", True), ("AVX512", "fp32", False), ("AVX2", "bf16", False)],
+)
+def test_matrix_products_replace_onednns_gradients_only_where_they_are_faster(kernels, precision, is_on):
+    host = environment()
+    host.framework.versions["cpu_kernels"] = kernels
+    assert job(host, precision=precision).case.switches["matmul_gradients"] == is_on

@@ -14,6 +14,7 @@ from reference import (
 )
 
 from trainmark.backends.pytorch.backend import create, is_out_of_memory
+from trainmark.backends.pytorch.convolution import MatmulConv2d
 from trainmark.backends.pytorch.meter import MAX_STEPS_IN_FLIGHT, Meter
 from trainmark.backends.pytorch.model import Objective, ResNet
 from trainmark.backends.pytorch.optimizer import Optimizer
@@ -44,13 +45,28 @@ def test_tuned_and_stock_take_torchvisions_step():
     sgd.step()
     expected = {name: tensor.numpy() - weights.get(name, 0) for name, tensor in model.state_dict().items()}
 
-    for profile in ("stock", "tuned"):
-        [reading], moved = train("resnet50", profile=profile)
+    for profile in ({"profile": "stock"}, {"matmul_gradients": False}, {"matmul_gradients": True}):
+        [reading], moved = train("resnet50", **profile)
         assert reading.loss == pytest.approx(loss.item(), rel=1e-5)
         for name in moved:
             # fp32 differs from its own fp64 by 1.5e-2 in the deep tensors, as rounding flips ReLUs.
             limit = 1e-4 if name.startswith("fc") or "running" in name else 3e-2
             assert difference(moved[name], expected[name]) < limit, (profile, name)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "side"), [(1, 1, 7), (1, 2, 7), (3, 1, 1), (3, 2, 8), (3, 1, 90)]
+)
+def test_gradients_as_matrix_products_are_pytorchs_own(kernel, stride, side):
+    gradients = []
+    for kind in (torch.nn.Conv2d, MatmulConv2d):
+        torch.manual_seed(0)
+        conv = (
+            kind(6, 4, kernel, stride, kernel // 2, bias=False).double().to(memory_format=torch.channels_last)
+        )
+        inputs = torch.randn(5, 6, side, side, dtype=torch.float64, requires_grad=True)
+        gradients.append(torch.autograd.grad(conv(inputs).square().sum(), [inputs, conv.weight]))
+    assert max(map(difference, *gradients)) < 1e-12
 
 
 def test_tuned_and_stock_agree_over_several_steps():

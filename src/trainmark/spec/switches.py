@@ -21,6 +21,7 @@ SWITCHES = (
     Switch("bucket_views", "all-reduce gradients in place, without a copy", _BOTH, _BOTH),
     Switch("keep_pages", "keep freed memory for the next step", _CPU, _CPU),
     Switch("pin_threads", "hold each compute thread on its own core", _CPU, _CPU),
+    Switch("matmul_gradients", "compute weight gradients as matrix products", _CPU, _CPU),
     Switch("compile", "compile the step with torch.compile", _BOTH, _GPU),
     Switch("cuda_graphs", "replay the compiled step as CUDA graphs", _GPU, _GPU),
     Switch("cudnn_autotune", "let cuDNN time its kernels and pick the fastest", _GPU, _GPU),
@@ -29,7 +30,12 @@ SWITCHES = (
 
 
 def resolve_switches(
-    profile: str, device_type: str, devices: int, overrides: dict[str, bool]
+    profile: str,
+    device_type: str,
+    devices: int,
+    precision: str,
+    cpu_kernels: str | None,
+    overrides: dict[str, bool],
 ) -> dict[str, bool]:
     """The state of every switch that exists on this kind of device."""
     states = {}
@@ -45,4 +51,10 @@ def resolve_switches(
         states["cuda_graphs"] &= states["compile"] and devices == 1
     if states.get("cuda_graphs") and not states["compile"]:
         raise UsageError("CUDA graphs need the compiled step. Add --compile on.")
+    if states.get("matmul_gradients"):
+        is_possible = precision == "fp32" and states["channels_last"]
+        if "matmul_gradients" not in overrides:
+            states["matmul_gradients"] = is_possible and cpu_kernels == "AVX2" and not states["compile"]
+        elif not is_possible:
+            raise UsageError("--matmul-gradients needs --precision fp32 and --channels-last on. Remove it.")
     return states

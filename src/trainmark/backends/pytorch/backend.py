@@ -33,7 +33,7 @@ class PyTorchBackend:
         self._hardware = hardware = Gpu(case, int(os.environ.get("LOCAL_RANK", rank))) if on_gpu else Cpu()
         self.device = hardware.describe()
 
-        self._network = ResNet(case.workload)
+        self._network = ResNet(case.workload, switches.get("matmul_gradients", False))
         objective = Objective(
             self._network, case.precision, case.recipe.label_smoothing, switches["channels_last"]
         ).to(hardware.device)

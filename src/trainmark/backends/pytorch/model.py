@@ -4,26 +4,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainmark.backends.pytorch.convolution import MatmulConv2d
 from trainmark.spec import workload as spec
 from trainmark.spec.workload import Block, ConvNorm, Workload
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _conv_norm(layer: ConvNorm) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+def _conv_norm(layer: ConvNorm, conv: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
     return (
-        nn.Conv2d(layer.inputs, layer.outputs, layer.kernel, layer.stride, layer.padding, bias=False),
+        conv(layer.inputs, layer.outputs, layer.kernel, layer.stride, layer.padding, bias=False),
         nn.BatchNorm2d(layer.outputs, spec.BATCH_NORM_EPSILON, momentum=1 - spec.BATCH_NORM_DECAY),
     )
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, conv: type[nn.Conv2d]) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv_norm(block.reduce)
-        self.conv2, self.bn2 = _conv_norm(block.spatial)
-        self.conv3, self.bn3 = _conv_norm(block.expand)
-        self.downsample = nn.Sequential(*_conv_norm(block.shortcut)) if block.shortcut else nn.Identity()
+        self.conv1, self.bn1 = _conv_norm(block.reduce, conv)
+        self.conv2, self.bn2 = _conv_norm(block.spatial, conv)
+        self.conv3, self.bn3 = _conv_norm(block.expand, conv)
+        self.downsample = (
+            nn.Sequential(*_conv_norm(block.shortcut, conv)) if block.shortcut else nn.Identity()
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
         branch = self.bn1(self.conv1(inputs)).relu_()
@@ -33,11 +36,12 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, matmul_gradients: bool = False) -> None:
         super().__init__()
+        conv = MatmulConv2d if matmul_gradients else nn.Conv2d
         self.conv1, self.bn1 = _conv_norm(workload.stem)
         self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(*map(Bottleneck, stage)) for stage in workload.stages
+            nn.Sequential(*(Bottleneck(block, conv) for block in stage)) for stage in workload.stages
         )
         self.fc = nn.Linear(workload.features, spec.CLASSES)
 
