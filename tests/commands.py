@@ -18,6 +18,10 @@ TRAINMARK = [sys.executable, "-m", "trainmark"]
 QUICK = shlex.split(
     "--device-type cpu --model tiny --image-size 32 --batch-size 8 --data synthetic --repeats 1 --out out"
 )
+QUICK_TRAINING = shlex.split(
+    "--device-type cpu --model tiny --recipe small --image-size 32 --batch-size 4 --optimizer-batch-size 8 "
+    "--epochs 2 --out out"
+)
 
 
 def trainmark(*arguments, status=0, **variables):
@@ -30,6 +34,15 @@ def trainmark(*arguments, status=0, **variables):
 
 def bench(*arguments, status=0, **variables):
     return json.loads(trainmark("bench", *QUICK, "--json", *arguments, status=status, **variables).stdout)
+
+
+def train(*arguments, status=0):
+    return json.loads(trainmark("train", *QUICK_TRAINING, "--json", *arguments, status=status).stdout)
+
+
+def evaluate(data, weights, *arguments, status=0):
+    flags = ("--data", data, "--weights", weights, "--device-type", "cpu", "--json")
+    return json.loads(trainmark("eval", *flags, *arguments, status=status).stdout)
 
 
 def events(run_folder, rank=0, kind=None):
@@ -50,12 +63,18 @@ def wait_for(condition, patience_s=120):
 
 
 class Background:
-    """A bench in a session of its own. A mark in the environment identifies all that it starts."""
+    """A command in a session of its own. A mark in the environment identifies all that it starts."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, command="bench"):
         self.folder, self._mark = folder, uuid.uuid4().hex
         self.process = subprocess.Popen(
-            [*TRAINMARK, "bench", *QUICK, "--json", *map(str, arguments)],
+            [
+                *TRAINMARK,
+                command,
+                *(QUICK if command == "bench" else QUICK_TRAINING),
+                "--json",
+                *map(str, arguments),
+            ],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -44,6 +44,17 @@ def class_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def two_splits(tmp_path_factory):
+    """50 training and 13 validation images in 4 classes: no batch divides either."""
+    root = tmp_path_factory.mktemp("splits")
+    for serial in range(63):
+        folder = root / ("train" if serial < 50 else "val") / f"class {serial % 4}"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{serial}.jpg").write_bytes(sample_jpeg(serial % 4 * 2, serial))
+    return root
+
+
+@pytest.fixture(scope="session")
 def gpu_count():
     count = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
     if not int(count):

@@ -2,18 +2,20 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 from trainmark.analysis.summary import summarise
 from trainmark.results.reading import read_result
-from trainmark.results.record import Invocation
+from trainmark.results.record import Invocation, Result
 from trainmark.results.store import open_store
 from trainmark.spec.dataset import DataSet
-from trainmark.spec.job import MEASURE
+from trainmark.spec.job import MEASURE, Validation
 from trainmark.spec.machine import Capabilities, Environment, Gpu, Host
 from trainmark.spec.outcome import OK, Outcome
-from trainmark.suite.jobs import make_job
+from trainmark.suite.jobs import make_job, make_training_job
 from trainmark.suite.matrix import expand
 from trainmark.suite.planning import plan_for
+from trainmark.suite.training_inputs import TrainingInputs
 
 DATA = {
     "synthetic": DataSet("synthetic"),
@@ -50,7 +52,23 @@ def environment(
 
 def plan(host=None, **settings):
     axes = {name: value if isinstance(value, list) else [value] for name, value in settings.items()}
-    return plan_for(expand([], {"data": ["synthetic"]} | axes), DATA, host or environment())
+    inputs = {"inputs": settings["inputs"]} if "inputs" in settings else {}
+    requests = [request | inputs for request in expand([], {"data": ["synthetic"]} | axes)]
+    return plan_for(requests, DATA, host or environment())
+
+
+def training_plan(host=None, recipe="nvidia-90", **settings):
+    inputs = TrainingInputs(1000, DATA["sample"], Validation("index", "5a", 1000, []))
+    return plan(host, **{"data": "imagenet"} | settings, recipe=recipe, inputs=inputs)
+
+
+def training_job(host=None, **settings):
+    return make_training_job(
+        training_plan(host, **settings),
+        0,
+        Result(Path("out"), training_plan(host, **settings).cases, [], []),
+        set(),
+    )
 
 
 def job(host=None, **settings):
@@ -74,6 +92,7 @@ def rank_events(step_s, wait_s=0.0, compute_s=None, skipped=False, recompiles=0,
         {"event": "window_close", "steps": len(step_s), "seconds": sum(step_s), "recompiles": recompiles},
         {
             "event": "end",
+            "finished": True,
             "peak_memory_bytes": 10**9,
             "decoder_fallbacks": 0,
             "skipped_images": 0,

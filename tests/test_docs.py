@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from trainmark.analysis import checks
+from trainmark.analysis import checks, training
 from trainmark.spec.outcome import REMEDIES
 from trainmark.suite.matrix import expand
-from trainmark.suite.settings import SETTINGS
+from trainmark.suite.settings import GROUPS, TRAINING_GROUPS
 from trainmark.suite.suitefile import read_suite
 
 PROJECT = Path(__file__).parents[1]
@@ -16,7 +16,9 @@ WARNING_CODES = re.findall(r'Doubt\(\s*"(\w+)"', Path(checks.__file__).read_text
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("bench.md", [setting.flag for setting in SETTINGS.values()]),
+        ("bench.md", [setting.flag for group in GROUPS.values() for setting in group]),
+        ("training.md", [setting.flag for group in TRAINING_GROUPS.values() for setting in group]),
+        ("training.md", re.findall(r'Finding\(\s*"(\w+)"', Path(training.__file__).read_text())),
         ("bench.md", list(REMEDIES)),
         ("method.md", WARNING_CODES),
     ],

@@ -270,3 +270,22 @@ def test_nonsense_in_a_message_raises_only_what_is_caught(content):
             0 <= start <= end <= len(content)
             for _, (start, end) in protobuf.fields(content, (0, len(content)))
         )
+
+
+@pytest.mark.parametrize("path", ["training", "."])
+def test_a_folders_name_does_not_make_validation_shards_training_ones(root, path):
+    converted(root, "tfrecord", dest="shards/training")
+    assert {name: len(split.index) for name, split in checked(Path("shards", path)).splits.items()} == {
+        "train": 12,
+        "val": 3,
+    }
+
+
+def test_the_labels_of_tfds_count_from_0_even_where_none_is_0(tmp_path):
+    features = {b"image": tfrecord._feature(jpeg(0)), b"label": tfrecord._feature(7)}
+    entries = (protobuf.delimited(1, key) + protobuf.delimited(2, value) for key, value in features.items())
+    with (tmp_path / "imagenet2012-validation.tfrecord-00000-of-00064").open("wb") as file:
+        tfrecord.write_record(
+            file, protobuf.delimited(1, b"".join(protobuf.delimited(1, each) for each in entries))
+        )
+    assert contents(index_of(tmp_path)) == [(7, "7", jpeg(0))]

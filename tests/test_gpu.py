@@ -1,7 +1,7 @@
 import pytest
 import records
 import torch
-from commands import bench, warning_codes
+from commands import bench, train, warning_codes
 from reference import overall_difference, telling_weights, updates
 
 from trainmark.backends.pytorch.backend import create
@@ -69,3 +69,18 @@ def test_two_gpus_end_with_identical_weights(gpu_count, class_folders):
     if gpu_count < 2:
         pytest.skip("there is only one GPU")
     assert bench(*ON_GPU, "--devices", 2, "--data", class_folders)["cases"][0]["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        ("--batch-size", 8),
+        ("--mixup", 0.2),
+        ("--optimizer", "lars", "--precision", "fp16", "--learning-rate", 8),
+    ],
+)
+def test_the_tuned_path_trains_to_accuracy_with_and_without_accumulation(recipe):
+    [case] = train("--data", "sample", "--device-type", "gpu", "--devices", 1, "--epochs", 4, *recipe)[
+        "cases"
+    ]
+    assert case["best_top1"] > 30

@@ -13,6 +13,7 @@ from trainmark.suite.datasets import Found, made_sample
 def test_the_sample_is_made_once_and_mended_when_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINMARK_CACHE", str(tmp_path))
     monkeypatch.setattr(sample, "IMAGES_PER_CLASS", 2)
+    monkeypatch.setattr(sample, "VALIDATION_PER_CLASS", 1)
     announcements = []
     made = index_of(sample.ensure_sample(announcements.append))
     sample.ensure_sample(announcements.append)

@@ -88,7 +88,6 @@ def test_the_optimiser_is_sgd_with_momentum_and_decay_by_role(profile):
     expected = {name: tensor.detach().double() for name, tensor in network.named_parameters()}
     velocity = dict.fromkeys(expected, 0)
     for gradient in (0.3, -0.1, 0.2):
-        optimizer.clear_gradients()
         optimizer.minimise(sum(gradient * tensor.sum() for tensor in network.parameters()))
         for name, tensor in expected.items():
             decay = 0.1 if tensor.ndim > 1 or name == "fc.bias" else 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from trainmark.analysis import throughput
 from trainmark.analysis.statistics import describe
+from trainmark.analysis.training import Course, training_doubts
 from trainmark.results.record import Run
 from trainmark.spec.dataset import Finding
 from trainmark.spec.job import Case
@@ -33,15 +34,23 @@ class Evidence:
     runs: list[Run]  # the successful ones, of which there is at least one
     failed: int
     environment: Environment | None
+    courses: list[Course]  # of those runs, if they are of training
 
 
-def find_doubts(case: Case, runs: list[Run], environment: Environment | None) -> list[Doubt]:
+def find_doubts(
+    case: Case, runs: list[Run], courses: list[Course], environment: Environment | None
+) -> list[Doubt]:
     successful = [run for run in runs if run.succeeded]
     if not successful:
         return []
-    evidence = Evidence(case, successful, sum(run.outcome.status == FAILED for run in runs), environment)
+    finished = [course for course in courses if course.run.succeeded]
+    evidence = Evidence(
+        case, successful, sum(run.outcome.status == FAILED for run in runs), environment, finished
+    )
+    checks = [check for check in _CHECKS if not finished or check not in _WINDOW_CHECKS]
+    about_training = training_doubts(finished) if finished else []
     about_data = case.data.check.warnings if case.data.check else []
-    return [doubt for check in _CHECKS if (doubt := check(evidence))] + about_data
+    return about_training + [doubt for check in checks if (doubt := check(evidence))] + about_data
 
 
 def _nonstandard_workload(evidence: Evidence) -> Doubt | None:
@@ -62,7 +71,8 @@ def _failed_runs(evidence: Evidence) -> Doubt | None:
 def _too_few_runs(evidence: Evidence) -> Doubt | None:
     if len(evidence.runs) >= MIN_RUNS:
         return None
-    cause = f"{counted(len(evidence.runs), 'run')} cannot show how much the rate varies."
+    figure = "result" if evidence.courses else "rate"
+    cause = f"{counted(len(evidence.runs), 'run')} cannot show how much the {figure} varies."
     return Doubt("too_few_runs", cause, "Use --repeats 5.")
 
 
@@ -139,7 +149,8 @@ def _dip(runs: list[Run]) -> str | None:
 
 
 def _input_bound(evidence: Evidence) -> Doubt | None:
-    share = statistics.median(map(throughput.data_wait_share, evidence.runs))
+    shares = [course.data_wait_share for course in evidence.courses]
+    share = statistics.median(shares or map(throughput.data_wait_share, evidence.runs))
     if evidence.case.decoder is None or share <= MAX_DATA_WAIT:
         return None
     remedy = "Raise --workers or use faster storage. --data synthetic measures the device alone."
@@ -170,10 +181,12 @@ def _data_cycled(evidence: Evidence) -> Doubt | None:
 
 def _skipped_images(evidence: Evidence) -> Doubt | None:
     files = [file for run in evidence.runs for rank in run.ranks for file in rank.skipped_files]
-    if not files:
+    count = sum(course.skipped_images for course in evidence.courses) or sum(
+        run.skipped_images for run in evidence.runs
+    )
+    if not count:
         return None
-    skipped = counted(sum(run.skipped_images for run in evidence.runs), "time")
-    cause = f"A bad image was skipped {skipped} and another took its place, first {files[0]}."
+    cause = f"A bad image was skipped {counted(count, 'time')}" + (f", such as {files[0]}." if files else ".")
     return Doubt("skipped_images", cause, "trainmark data check --deep names them all.")
 
 
@@ -202,10 +215,14 @@ def _recompiled(evidence: Evidence) -> Doubt | None:
 
 
 def _skipped_steps(evidence: Evidence) -> Doubt | None:
-    skipped = sum(run.ranks[0].skipped_steps for run in evidence.runs)
+    courses = evidence.courses
+    skipped = sum(course.skipped_steps for course in courses) or sum(
+        run.ranks[0].skipped_steps for run in evidence.runs
+    )
     if not skipped:
         return None
-    steps = counted(sum(run.steps for run in evidence.runs), "timed step")
+    trained = sum(len(course.epochs) * course.run.job.steps_per_epoch for course in courses)
+    steps = counted(trained or sum(run.steps for run in evidence.runs), "timed step")
     cause = f"The loss scale skipped {skipped:,} of {steps}."
     remedy = "A few are normal. For many, lower a static --loss-scale, or raise --warmup for a dynamic one."
     return Doubt("skipped_steps", cause, remedy)
@@ -258,3 +275,4 @@ _CHECKS: tuple[Callable[[Evidence], Doubt | None], ...] = (
     _data_cycled,
     _nonstandard_workload,
 )
+_WINDOW_CHECKS = (_drift, _unfinished_warmup, _recompiled, _noisy_runs, _data_cycled)

@@ -1,11 +1,13 @@
 """The figures of every case in a result."""
 
 import statistics
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from trainmark.analysis import throughput
 from trainmark.analysis.checks import Doubt, find_doubts
 from trainmark.analysis.statistics import Statistics, describe
+from trainmark.analysis.training import Course, courses_of, median_time_to_target_s
 from trainmark.results.record import Goal, Result, Run
 from trainmark.spec.job import FIT, Case
 from trainmark.spec.machine import Environment
@@ -22,11 +24,19 @@ class CaseSummary:
     status: str
     batch_size: int | None
     doubts: list[Doubt]
+    courses: list[Course] = field(default_factory=list)  # for training, one for each of the runs
     # All None without a successful run.
     rates: Statistics | None = None
     data_wait_share: float | None = None
     peak_memory_bytes: int | None = None
     speedup: float | None = None
+    time_to_target_s: float | None = None
+    time_speedup: float | None = None
+
+    def over_courses(self, figure: Callable[[Course], float]) -> float | None:
+        """The median of those that succeeded."""
+        figures = [figure(course) for course in self.courses if course.run.succeeded]
+        return statistics.median(figures) if figures else None
 
     @property
     def successful_runs(self) -> list[Run]:
@@ -62,28 +72,40 @@ def summarise(result: Result) -> Summary:
     goals = latest.goals if latest else [Goal(repeats=1)] * len(result.cases)
     environment = result.invocations[0].environment if result.invocations else None
     cases = [_summarise_case(result, index, goal, environment) for index, goal in enumerate(goals)]
-    return Summary(result, environment, [replace(case, speedup=_speedup(case, cases)) for case in cases])
+    return Summary(result, environment, [_with_speedups(case, cases) for case in cases])
 
 
 def _summarise_case(result: Result, index: int, goal: Goal, environment: Environment | None) -> CaseSummary:
     case = result.cases[index]
     runs = result.runs_of(index) or _fruitless_trial(result.runs_of(index, FIT))
+    courses = courses_of(runs) if case.training else []
+    runs = [course.run for course in courses] or runs
     successful = [run for run in runs if run.succeeded]
+    last = next((run for run in runs if run.has_diverged), runs[-1] if runs else None)
     if len(successful) >= goal.repeats:
         status = OK
-    elif runs and runs[-1].outcome.status in (OUT_OF_MEMORY, FAILED, INTERRUPTED):
-        status = runs[-1].outcome.status
+    elif last and last.outcome.status in (OUT_OF_MEMORY, FAILED, INTERRUPTED):
+        status = last.outcome.status
     else:
         status = INCOMPLETE
     batch_size = runs[-1].job.batch_size if runs else case.batch_size
-    summary = CaseSummary(case, goal, runs, status, batch_size, find_doubts(case, runs, environment))
+    summary = CaseSummary(
+        case, goal, runs, status, batch_size, find_doubts(case, runs, courses, environment), courses
+    )
     if not successful:
         return summary
+    summary = replace(summary, peak_memory_bytes=max(map(throughput.peak_memory_bytes, successful)))
+    if finished := [course for course in courses if course.run.succeeded]:
+        return replace(
+            summary,
+            rates=describe([course.images_per_second for course in finished]),
+            data_wait_share=statistics.median(course.data_wait_share for course in finished),
+            time_to_target_s=median_time_to_target_s(courses),
+        )
     return replace(
         summary,
         rates=describe([throughput.images_per_second(run) for run in successful]),
         data_wait_share=statistics.median(map(throughput.data_wait_share, successful)),
-        peak_memory_bytes=max(map(throughput.peak_memory_bytes, successful)),
     )
 
 
@@ -96,9 +118,14 @@ def _fruitless_trial(trials: list[Run]) -> list[Run]:
     return trials[-1:]
 
 
-def _speedup(summary: CaseSummary, all_cases: list[CaseSummary]) -> float | None:
+def _with_speedups(summary: CaseSummary, all_cases: list[CaseSummary]) -> CaseSummary:
     for base in all_cases:
         is_base = base.case.devices == 1 and base.case.scales_with(summary.case)
         if is_base and base.batch_size == summary.batch_size and base.rates and summary.rates:
-            return summary.rates.median / base.rates.median
-    return None
+            in_time = (
+                base.time_to_target_s
+                and summary.time_to_target_s
+                and base.time_to_target_s / summary.time_to_target_s
+            )
+            return replace(summary, speedup=summary.rates.median / base.rates.median, time_speedup=in_time)
+    return summary

@@ -47,7 +47,8 @@ def compile_s(run: Run) -> float | None:
 
 def own_step_s(run: Run) -> list[float]:
     """For each rank, its mean time per step before it waits for the others."""
-    return [(sum(rank.wait_s) + sum(rank.compute_s)) / run.steps for rank in run.ranks]
+    batches = sum(stretch.batches for stretch in run.history.stretches) or run.steps
+    return [(sum(rank.wait_s) + sum(rank.compute_s)) / max(batches, 1) for rank in run.ranks]
 
 
 def is_cycled(run: Run) -> bool:

@@ -1,33 +1,24 @@
 """Carrying out `trainmark data`'s commands."""
 
 import argparse
-import contextlib
-import sys
-import time
-from collections.abc import Iterator
 from dataclasses import asdict
-
-from rich import progress as bars
-from rich.console import Console
 
 from trainmark.cli import data_reports
 from trainmark.cli.output import EXIT_FAILED, EXIT_OK, print_json, print_note, print_result
+from trainmark.cli.task_progress import task_progress
 from trainmark.data.catalog import Catalog
 from trainmark.data.check import check_data, real_path
 from trainmark.data.preparation.convert import convert
 from trainmark.data.preparation.prepare import prepare
-from trainmark.data.progress import Progress, plain_lines
 from trainmark.data.sample import ensure_sample
 from trainmark.spec import loaders
 from trainmark.spec.errors import UsageError
-from trainmark.spec.units import counted, printable
+from trainmark.spec.units import counted
 from trainmark.suite.loader_bench import LoaderRequest, measure_loaders, plan_trials
-
-_UPDATE_INTERVAL_S = 0.1
 
 
 def _check(options: argparse.Namespace) -> int:
-    with _progress() as progress:
+    with task_progress() as progress:
         catalog = Catalog(progress, rescan=options.rescan or options.deep)
         checked = check_data(real_path(options.path), catalog, options.deep)
     if options.json:
@@ -40,7 +31,7 @@ def _check(options: argparse.Namespace) -> int:
 def _prepare(options: argparse.Namespace) -> int:
     sources, dest = list(dict.fromkeys(map(real_path, options.sources))), real_path(options.dest)
     print_note(f"Preparing {dest} from {', '.join(map(str, sources))}")
-    with _progress() as progress:
+    with task_progress() as progress:
         prepared = prepare(
             sources, dest, options.labels and real_path(options.labels), options.link, progress
         )
@@ -60,7 +51,7 @@ def _prepare(options: argparse.Namespace) -> int:
 
 def _convert(options: argparse.Namespace) -> int:
     dest = real_path(options.dest)
-    with _progress() as progress:
+    with task_progress() as progress:
         source = check_data(real_path(options.source), Catalog(progress))
         convert(
             source,
@@ -87,7 +78,7 @@ def _bench(options: argparse.Namespace) -> int:
     if options.decoder and loaders.SHARED not in options.loader:
         raise UsageError("--decoder applies only to --loader trainmark. Remove it.")
     path = ensure_sample(print_note) if options.path.lower() == "sample" else real_path(options.path)
-    with _progress() as progress:
+    with task_progress() as progress:
         split = check_data(path, Catalog(progress)).main
     split.require_sound(options.skip_bad_images, needs_labels=False)
     request = LoaderRequest(
@@ -105,33 +96,6 @@ def _bench(options: argparse.Namespace) -> int:
     else:
         print_result(data_reports.bench_text(split, measurements, options.rate))
     return EXIT_OK
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Progress]:
-    """A live bar on a terminal, and plain lines elsewhere."""
-    console = Console(stderr=True)
-    if not sys.stderr.isatty() or console.is_dumb_terminal:
-        yield plain_lines(print_note)
-        return
-    text = bars.TextColumn("{task.description}", markup=False)
-    columns = (bars.BarColumn(24), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), text)
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        current, due = "", 0.0
-
-        def report(activity: str, done: int, total: int) -> None:
-            nonlocal current, due
-            if activity != current:
-                for task in bar.task_ids:
-                    bar.remove_task(task)
-                bar.add_task("", total=total or None)
-                current, due = activity, 0.0
-            if time.monotonic() >= due:
-                due = time.monotonic() + _UPDATE_INTERVAL_S
-                words = printable(activity if total else f"{activity}: {done:,}")
-                bar.update(bar.task_ids[0], completed=done, description=words)
-
-        yield report
 
 
 COMMANDS = {"prepare": _prepare, "check": _check, "convert": _convert, "bench": _bench}

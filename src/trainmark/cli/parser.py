@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from trainmark.spec.errors import UsageError, nearest, suggest
@@ -38,11 +39,24 @@ class Parser(argparse.ArgumentParser):
     def add_json_flag(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON document on standard output")
 
-    def add_settings(self, title: str, settings: Iterable[Setting]) -> None:
+    def add_sweep_arguments(self, out_help: str) -> None:
+        self.add_argument(
+            "suite", nargs="?", type=Path, metavar="SUITE.toml", help="settings; flags override them"
+        )
+        self.add_argument("--out", type=Path, metavar="DIR", help=out_help)
+        self.add_argument(
+            "--dry-run", action="store_true", help="print the cases and their commands, and stop"
+        )
+        self.add_json_flag()
+
+    def add_settings(
+        self, title: str, settings: Iterable[Setting], words: dict[str, str] | None = None
+    ) -> None:
+        """`words` describes the settings that mean something else in this command."""
         group = self.add_argument_group(title)
         for setting in settings:
             bare: dict[str, Any] = {"nargs": "?", "const": "on"} if setting.placeholder == "on|off" else {}
-            description = setting.description.replace("%", "%%")
+            description = (words or {}).get(setting.name, setting.description).replace("%", "%%")
             group.add_argument(setting.flag, metavar=setting.placeholder, help=description, **bare)
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
@@ -54,5 +68,5 @@ def given_axes(options: argparse.Namespace, settings: Iterable[Setting]) -> Axes
     return {
         setting.name: setting.parse([text], setting.flag)
         for setting in settings
-        if (text := getattr(options, setting.name)) is not None
+        if (text := getattr(options, setting.name, None)) is not None
     }

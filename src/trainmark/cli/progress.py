@@ -3,18 +3,20 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from trainmark.analysis.throughput import images_per_second, peak_memory_bytes
 from trainmark.cli.output import print_note
+from trainmark.cli.task_progress import task_progress
 from trainmark.launch.watch import Phase, RankState
 from trainmark.report.labels import case_labels
 from trainmark.results.record import Run
+from trainmark.spec.history import Epoch, best_epoch
 from trainmark.spec.job import FIT, Case, Job
-from trainmark.spec.units import counted, format_bytes, format_duration, format_rate
+from trainmark.spec.units import counted, format_bytes, format_clock, format_duration, format_rate
 
 _PLAIN_INTERVAL_S = 15.0
 # Drawing takes time from the cores that are being measured.
@@ -27,6 +29,7 @@ class Display:
         self._task = bar.add_task("", total=1) if bar else None
         self._job: Job | None = None
         self._phase, self._printed_at = Phase.STARTING, 0.0
+        self._told_epochs = 0
 
     def run_started(self, job: Job, runs_left: int, seconds_left: float) -> None:
         self._job, self._phase, self._printed_at = job, Phase.STARTING, time.monotonic()
@@ -34,12 +37,26 @@ class Display:
         if job.purpose == FIT:
             outlook = f"trying batch {job.batch_size}"
         print_note(f"case {job.case_index + 1}: {self._labels[job.case_index]} ({outlook})")
+        self._told_epochs = 0
+        if keeping := job.keeping:
+            for damage in keeping.damaged_checkpoints:
+                print_note(f"  {damage}. The one before it is used.")
+            if keeping.resume_from:
+                print_note(f"  resuming from step {keeping.resume_step:,}, {keeping.resume_from}")
 
     def run_progressed(self, ranks: list[RankState]) -> None:
         assert self._job is not None
         slowest = min(ranks, key=lambda state: (state.phase, state.steps))
-        text, done = _status(self._job, slowest)
-        now = time.monotonic()
+        now, history = time.monotonic(), ranks[0].history
+        if self._job.keeping:
+            text, done = _training_status(self._job, ranks[0])
+            for epoch in history.epochs[
+                max(self._told_epochs, len(history.start.epochs) if history.start else 0) :
+            ]:
+                print_note(f"  {_describe_epoch(epoch)}")
+                self._told_epochs, self._printed_at = epoch.epoch, now
+        else:
+            text, done = _status(self._job, slowest)
         if self._bar is not None and self._task is not None:
             self._bar.update(self._task, description=text, completed=done)
         elif slowest.phase < Phase.FINISHING and (
@@ -48,9 +65,15 @@ class Display:
             print_note(f"  {text}")
             self._phase, self._printed_at = slowest.phase, now
 
+    def warn(self, text: str) -> None:
+        print_note(f"  {text}")
+
     def run_ended(self, run: Run) -> None:
         if not run.succeeded:
             print_note(f"  {run.outcome.code}: {run.outcome.message} ({run.folder})")
+        elif run.job.keeping:
+            best = best_epoch(run.history.epochs)
+            print_note(f"  best top-1 {best.score.top1:.2f}%, in epoch {best.epoch}")
         elif run.job.purpose == FIT:
             print_note(f"  fits, in {format_bytes(peak_memory_bytes(run))} per device")
         else:
@@ -68,6 +91,46 @@ def progress_display(cases: list[Case]) -> Iterator[Display]:
         *columns, console=console, transient=True, refresh_per_second=_REDRAWS_PER_S, redirect_stdout=False
     ) as bar:
         yield Display(cases, bar)
+
+
+@contextlib.contextmanager
+def scoring_display() -> Iterator[Callable[[list[RankState]], None]]:
+    with task_progress() as progress:
+        yield lambda ranks: progress("Scoring", round(1000 * (ranks[0].evaluated or 0)), 1000)
+
+
+def _describe_epoch(epoch: Epoch) -> str:
+    effort, score = epoch.effort, epoch.score
+    return (
+        f"epoch {epoch.epoch} at {format_clock(epoch.clock_s)}: loss {effort.loss:.3f}, "
+        f"top-1 {score.top1:.2f}%, top-5 {score.top5:.2f}%, "
+        f"{format_rate(effort.images / effort.seconds)} images/s"
+    )
+
+
+def _training_status(job: Job, state: RankState) -> tuple[str, float]:
+    """The words, and the share of the epochs that is done."""
+    history, training = state.history, job.case.training
+    if not history.start or not training:
+        return "compiling" if job.case.switches[
+            "compile"
+        ] and state.phase > Phase.STARTING else "starting", 0.0
+    first, per_epoch = history.start.step * job.accumulation, job.steps_per_epoch * job.accumulation
+    total = per_epoch * training.schedule.epochs
+    if not history.stretches:
+        return "training", first / total
+    last = history.stretches[-1]
+    epoch, place = divmod(last.batch - 1, per_epoch)
+    left_s = (last.clock_s - history.start.clock_s) / (last.batch - first) * (total - last.batch)
+    doing = "saving" if state.is_saving else f"{(place + 1) / per_epoch:.0%}"
+    parts = [
+        f"epoch {epoch + 1} of {training.schedule.epochs}",
+        doing if state.evaluated is None else f"evaluating {state.evaluated:.0%}",
+        f"loss {last.loss:.3f}",
+        *(f"top-1 {each.score.top1:.2f}%" for each in history.epochs[-1:]),
+        f"{'at most' if training.stop_at_target else 'about'} {format_duration(left_s)} left",
+    ]
+    return ", ".join(parts), last.batch / total
 
 
 def _status(job: Job, state: RankState) -> tuple[str, float]:

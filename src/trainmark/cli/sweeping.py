@@ -1,6 +1,8 @@
 """Carrying out a plan, or describing it, in front of the user."""
 
+import argparse
 import contextlib
+import sys
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,23 +15,34 @@ from trainmark.launch.local import local_command
 from trainmark.report.document import summary_document
 from trainmark.report.labels import case_labels
 from trainmark.report.terminal import heading, render
+from trainmark.report.training import describe_recipe
 from trainmark.results.record import Invocation, Result
 from trainmark.results.store import open_store, read_resumable
-from trainmark.spec.errors import is_disk_full
-from trainmark.spec.job import MEASURE
+from trainmark.spec.errors import UsageError, is_disk_full
 from trainmark.spec.units import counted, format_duration
 from trainmark.suite.batch_search import BATCH_STEP
 from trainmark.suite.jobs import make_job
-from trainmark.suite.planning import Plan
+from trainmark.suite.matrix import Request
+from trainmark.suite.planning import Plan, make_plan
 from trainmark.suite.sweep import Backlog, run_sweep
 
 
-def run_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
+def carry_out(requests: list[Request], options: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise UsageError("Training is measured on Linux only. trainmark report works anywhere.")
+    plan = make_plan(requests, options.dry_run, print_note)
+    act = _describe_plan if options.dry_run else _run_plan
+    return act(plan, options.out, options.command_line, options.json)
+
+
+def _run_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
     invocation = Invocation(
         datetime.now(UTC).isoformat(timespec="seconds"), command, plan.environment, plan.goals
     )
     with open_store(out, plan.cases, invocation) as store:
         backlog = Backlog(plan, store.result)
+        for recipe in dict.fromkeys(filter(None, map(describe_recipe, plan.cases))):
+            print_note(f"Recipe {recipe}")
         print_note(f"{_expectation(plan, backlog)} Results go to {store.result.folder}")
         try:
             with contextlib.suppress(KeyboardInterrupt), progress_display(plan.cases) as display:
@@ -47,16 +60,19 @@ def run_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) ->
     else:
         print_result(render(summary))
     if Backlog(plan, store.result).runs_left() and not succeeded(summary):
-        print_note(f"To complete what is missing, repeat the command with --out {store.result.folder}")
+        resume = " --resume" if command[1] == "train" else ""
+        print_note(
+            f"To complete what is missing, repeat the command with --out {store.result.folder}{resume}"
+        )
     return EXIT_OK if succeeded(summary) else EXIT_FAILED
 
 
-def describe_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
+def _describe_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
     stored = read_resumable(out, plan.cases, plan.environment) if out else None
     result = stored or Result(out or Path("OUT"), plan.cases, [], [])
     backlog = Backlog(plan, result)
     jobs = [
-        make_job(plan, index, MEASURE, case.batch_size or BATCH_STEP, [])
+        make_job(plan, index, case.purpose, case.batch_size or BATCH_STEP, [])
         for index, case in enumerate(plan.cases)
     ]
     launches = [str(local_command(job, result.folder / "runs" / "RUN", Path("SCRATCH"))) for job in jobs]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from trainmark.data.augment import Crop
+from trainmark.data.augment import Crop, central_box
 from trainmark.data.jpeg import Frame, plain_frame, top_rows
 from trainmark.data.limits import MAX_PIXELS, BadImage, check_pixels
 
@@ -82,6 +82,13 @@ class Decoder:
         options = cykooz_resizer.ResizeOptions(bilinear, crop_box=cykooz_resizer.CropBox(*box))
         self._resizer.resize(source, result, options)
         return np.frombuffer(result.get_buffer(), np.uint8).reshape(side, side, 3)
+
+
+def centre_into(target: Pixels, content: bytes) -> None:
+    image, side = decode_with_pillow(content), target.shape[0]
+    target[:] = np.asarray(
+        image.resize((side, side), Image.Resampling.BILINEAR, central_box(*image.size, side))
+    )
 
 
 def decode_with_pillow(content: bytes) -> Image.Image:

@@ -56,11 +56,14 @@ def find_layout(path: Path) -> Layout:
     markers = {split: unfinished_marker(root, split) for split in (TRAIN, VAL)}
     unfinished = {split: marker for split, marker in markers.items() if os.path.lexists(marker)}
 
-    if folders:
-        splits = {split: _locate(folder, split)[split] for split, folder in sorted(folders.items())}
-    else:
-        splits = _locate(path, split_named(path.name))
-    return Layout(splits, unfinished)
+    splits = {} if folders else _locate(path, split_named(path.name))
+    for split, folder in sorted(folders.items()):
+        splits |= {
+            name: found
+            for name, found in _locate(folder, split).items()
+            if name == split or name not in folders
+        }
+    return Layout(dict(sorted(splits.items())), unfinished)
 
 
 def is_archive(name: str) -> bool:
@@ -106,7 +109,7 @@ def _holds_images(folder: Path) -> bool:
 
 
 def _locate(folder: Path, split: str | None) -> dict[str, Location]:
-    """Shards go to `split`, or else to the split that their names give."""
+    """Shards go to the splits that their names give, or to `split` if those are all alike."""
     entries = visible_entries(folder)
     subfolders = [Path(entry.path) for entry in entries if is_folder(entry)]
     found = {
@@ -118,9 +121,10 @@ def _locate(folder: Path, split: str | None) -> dict[str, Location]:
     shard_format = TFRECORD if TFRECORD in found.values() else WEBDATASET
     shards: dict[str, list[str]] = {}
     for name in (name for name, kind in found.items() if kind == shard_format):
-        shards.setdefault(split or _shard_split(name) or "test", []).append(name)
-    if len(shards) == 1 and "test" in shards:
-        shards = {VAL: shards["test"]}
+        shards.setdefault(_shard_split(name) or "test", []).append(name)
+    if len(shards) == 1:
+        [(named, names)] = shards.items()
+        shards = {split or (TRAIN if named == TRAIN else VAL): names}
     return {
         name: Location(shard_format, folder, tuple(shards[name])) for name in (TRAIN, VAL) if name in shards
     }

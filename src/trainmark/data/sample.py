@@ -19,6 +19,7 @@ from trainmark.data.cache import cache_error, cache_folder
 
 SAMPLE_CLASSES = 10
 IMAGES_PER_CLASS = 100
+VALIDATION_PER_CLASS = 10
 
 # Widths and heights with their shares, after ImageNet's commonest sizes and its tail of large photos.
 _SIZES = {
@@ -69,7 +70,7 @@ def ensure_sample(announce: Callable[[str], None], anew: bool = False) -> Path:
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if anew or not is_cached():  # another invocation may have made it meanwhile
-                announce(f"Generating {SAMPLE_CLASSES * IMAGES_PER_CLASS:,} sample JPEGs, once, in {folder}")
+                announce(f"Generating {_total():,} sample JPEGs, once, in {folder}")
                 _generate(folder)
     except OSError as error:
         raise cache_error(error) from error
@@ -77,21 +78,30 @@ def ensure_sample(announce: Callable[[str], None], anew: bool = False) -> Path:
 
 
 def is_cached() -> bool:
-    return sum(1 for _ in sample_folder().glob("train/*/*.jpg")) == SAMPLE_CLASSES * IMAGES_PER_CLASS
+    return sum(1 for _ in sample_folder().glob("*/*/*.jpg")) == _total()
+
+
+def _total() -> int:
+    return SAMPLE_CLASSES * (IMAGES_PER_CLASS + VALIDATION_PER_CLASS)
 
 
 def _generate(folder: Path) -> None:
     partial = folder.with_suffix(".partial")
 
     def write(serial: int) -> None:
-        label, number = divmod(serial, IMAGES_PER_CLASS)
-        file = partial / "train" / f"class-{label}" / f"{number:03}.jpg"
+        number, label = divmod(serial, SAMPLE_CLASSES)
+        file = (
+            partial
+            / ("train" if number < IMAGES_PER_CLASS else "val")
+            / f"class-{label}"
+            / f"{number:03}.jpg"
+        )
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(sample_jpeg(label, number))
 
     try:
         with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-            list(pool.map(write, range(SAMPLE_CLASSES * IMAGES_PER_CLASS)))
+            list(pool.map(write, range(_total())))
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     finally:

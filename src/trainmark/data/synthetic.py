@@ -6,7 +6,7 @@ from trainmark.data.loaders.feed import Batch
 from trainmark.spec.workload import CLASSES
 
 
-def synthetic_batch(batch_size: int, image_size: int, seed: int, rank: int) -> Batch:
+def synthetic_batch(batch_size: int, image_size: int, seed: int, rank: int, classes: int = CLASSES) -> Batch:
     draws = np.random.default_rng([seed, rank])
     pixels = draws.integers(0, 256, (batch_size, image_size, image_size, 3), np.uint8)
-    return Batch(pixels, draws.integers(0, CLASSES, batch_size), np.empty(0, np.int32))
+    return Batch(pixels, draws.integers(0, classes, batch_size), np.empty(0, np.int32))

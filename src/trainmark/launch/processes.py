@@ -65,8 +65,10 @@ class ProcessTree:
         return _out_of_memory_kills() > self._kernel_kills
 
     def ask_for_stack(self, pid: int) -> None:
-        with contextlib.suppress(psutil.Error, KeyError):
-            self._members[pid].send_signal(signal.SIGUSR1)
+        self._signal(pid, signal.SIGUSR1)
+
+    def ask_to_stop(self, pid: int) -> None:
+        self._signal(pid, signal.SIGTERM)
 
     def stop(self) -> None:
         assert self._guardian.stdin is not None
@@ -74,6 +76,10 @@ class ProcessTree:
         # A process stuck in a driver outlasts SIGKILL. The guardian then goes on waiting alone.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._guardian.wait(_STOP_PATIENCE_S)
+
+    def _signal(self, pid: int, number: int) -> None:
+        with contextlib.suppress(psutil.Error, KeyError):
+            self._members[pid].send_signal(number)
 
 
 def _out_of_memory_kills() -> int:

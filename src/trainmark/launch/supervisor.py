@@ -4,7 +4,7 @@ import contextlib
 import signal
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainmark.launch.local import local_command
@@ -20,6 +20,11 @@ _POLL_S = 0.1
 # When one rank fails, the others fail of it. This long, the supervisor listens for the first cause.
 _GRACE_S = 1.0
 _EXIT_PATIENCE_S = 10.0
+# Slurm and Kubernetes kill a job 30 s after their SIGTERM.
+_CHECKPOINT_PATIENCE_S = 25.0
+# A signal to a process group may arrive twice. A later one means that the user will not wait.
+_ECHO_S = 1.0
+_INTERRUPTION = Outcome.failure(INTERRUPTED, "The run was interrupted")
 # Errors that may only follow from another rank's, the likeliest first cause first.
 _SECOND_HAND_CODES = ("error", "rank_died", "lost_peer")
 
@@ -27,23 +32,42 @@ _SECOND_HAND_CODES = ("error", "rank_died", "lost_peer")
 def run_job(job: Job, run_folder: Path, show: Callable[[list[RankState]], None]) -> Outcome:
     """The job file is already in `run_folder`. No process of the launch outlives this call."""
     scratch = Path(tempfile.mkdtemp(prefix="trainmark-"))
-    tree = ProcessTree(local_command(job, run_folder, scratch), run_folder, scratch)
+    with _noting_interruptions() as interruptions:
+        tree = ProcessTree(local_command(job, run_folder, scratch), run_folder, scratch)
+        try:
+            outcome = _Supervisor(job, run_folder, tree, interruptions).watch(show)
+        finally:
+            tree.stop()
+    if interruptions and outcome.status != INTERRUPTED:  # in its last moments, and the sweep must stop
+        return _INTERRUPTION
+    return outcome
+
+
+@contextlib.contextmanager
+def _noting_interruptions() -> Iterator[list[float]]:
+    """The times of the signals that would have raised KeyboardInterrupt, which could strike anywhere."""
+    times: list[float] = []
+    numbers = [
+        number for number in signal.valid_signals() if signal.getsignal(number) is signal.default_int_handler
+    ]
+    for number in numbers:
+        signal.signal(number, lambda *_: times.append(time.monotonic()))
     try:
-        return _Supervisor(job, run_folder, tree).watch(show)
-    except KeyboardInterrupt:
-        return Outcome.failure(INTERRUPTED, "The run was interrupted")
+        yield times
     finally:
-        tree.stop()
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
 
 
 class _Supervisor:
-    def __init__(self, job: Job, run_folder: Path, tree: ProcessTree) -> None:
+    def __init__(self, job: Job, run_folder: Path, tree: ProcessTree, interruptions: list[float]) -> None:
         self._job, self._folder, self._tree = job, run_folder, tree
         now = time.monotonic()
         self._states = [RankState(rank, now, now) for rank in range(job.case.devices)]
         self._readers = [EventReader(events_path(run_folder, state.rank)) for state in self._states]
         # In the order of their deaths, each with its exit status where that could be seen.
         self._dead: dict[int, int | None] = {}
+        self._interruptions, self._has_asked_to_stop = interruptions, False
 
     def watch(self, show: Callable[[list[RankState]], None]) -> Outcome:
         while True:
@@ -54,9 +78,22 @@ class _Supervisor:
                 return self._success()
             if launcher_ended or self._dead or any(state.error for state in self._states):
                 return self._failure()
+            if self._interruptions and not self._awaits_checkpoint():
+                return _INTERRUPTION
             if outcome := self._over_budget() or self._hang():
                 return outcome
             time.sleep(_POLL_S)
+
+    def _awaits_checkpoint(self) -> bool:
+        first, *_ = self._interruptions
+        is_training = self._job.keeping and all(state.phase >= Phase.MEASURING for state in self._states)
+        if not is_training or self._interruptions[-1] - first > _ECHO_S:
+            return False
+        if not self._has_asked_to_stop:
+            self._has_asked_to_stop = True
+            for state in self._states:
+                self._tree.ask_to_stop(state.pid or 0)
+        return time.monotonic() - first < _CHECKPOINT_PATIENCE_S
 
     def _look(self) -> None:
         # Deaths first, so that a dead rank's last events are read before it is judged.
@@ -83,6 +120,8 @@ class _Supervisor:
             return Outcome.failure(
                 "ranks_diverged", f"{name_ranks(strays)} ended with other weights than rank 0"
             )
+        if not self._states[0].has_finished:
+            return Outcome.failure(INTERRUPTED, "The run was stopped, and has saved a checkpoint")
         return Outcome(OK)
 
     def _over_budget(self) -> Outcome | None:

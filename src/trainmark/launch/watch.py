@@ -1,16 +1,17 @@
 """Following a run through its ranks' events, and telling when it hangs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from trainmark.spec.events import COMPUTING, HEARTBEAT_S, WAITING_FOR_DATA, WAITING_FOR_PEERS, Event
+from trainmark.spec.history import History
 from trainmark.spec.job import Job
 from trainmark.spec.outcome import Outcome
 from trainmark.spec.units import format_duration
 
 DEFAULT_HANG_S = 30.0
 HANG_STEPS = 10
-# How many times longer a rank may take to start and to compile.
+# How many times longer a rank may take to start (or evaluate, or save), and to compile.
 STARTING_FACTOR = 20
 COMPILING_FACTOR = 60
 SHORTEST_START_S = 60.0
@@ -33,6 +34,7 @@ _PHASE_AFTER = {
     "start": Phase.STARTING,
     "ready": Phase.WARMING_UP,
     "window_open": Phase.MEASURING,
+    "training": Phase.MEASURING,
     "window_close": Phase.FINISHING,
     "end": Phase.DONE,
 }
@@ -53,13 +55,19 @@ class RankState:
     window_s: float = 0.0
     error: tuple[str, str] | None = None  # code and message
     weights_digest: str | None = None
+    has_finished: bool = True  # unless it ended at a checkpoint
+    history: History = field(default_factory=History)  # rank 0's
+    is_saving: bool = False
+    evaluated: float | None = None  # the share, while it evaluates
 
     def take(self, event: Event, now: float) -> None:
         kind = event["event"]
         self.heard_at = now
-        if kind in _PHASE_AFTER or kind == "step":
+        if kind in _PHASE_AFTER or kind in ("step", "stretch", "evaluating", "checkpoint"):
             self.progressed_at = now
             self.phase = _PHASE_AFTER.get(kind, self.phase)
+        if self.rank == 0:
+            self.history.take(event)
         if kind == "start":
             self.pid = event["pid"]
         elif kind == "heartbeat":
@@ -67,7 +75,18 @@ class RankState:
         elif kind == "error":
             self.error = event["code"], event["message"]
         elif kind == "end":
-            self.weights_digest = event["weights_digest"]
+            self.weights_digest, self.has_finished = event["weights_digest"], event["finished"]
+        elif kind == "evaluating":
+            self.evaluated, self.is_saving = event["done"] / event["steps"], False
+        elif kind == "checkpoint":
+            self.evaluated, self.is_saving = None, True
+        elif kind == "stretch":
+            self.steps, self.last_step_s, self.loss = (
+                event["batch"],
+                event["step_s"] / event["batches"],
+                event["loss"],
+            )
+            self.evaluated, self.is_saving = None, False
         elif kind == "step":
             self.steps, self.last_step_s, self.loss = event["step"], event["step_s"], event["loss"]
             if self.phase is Phase.MEASURING:
@@ -84,7 +103,7 @@ def patience_s(job: Job, state: RankState) -> float:
         and state.steps < _COMPILING_STEPS
     ):
         return COMPILING_FACTOR * max(base, SHORTEST_START_S / STARTING_FACTOR)
-    if state.steps == 0:
+    if state.steps == 0 or state.is_saving or state.evaluated is not None:
         return max(STARTING_FACTOR * base, SHORTEST_START_S)
     return job.hang_timeout_s or max(DEFAULT_HANG_S, HANG_STEPS * state.last_step_s)
 

@@ -8,6 +8,7 @@ from typing import Any
 from trainmark.analysis import throughput
 from trainmark.analysis.acceptance import judge, succeeded
 from trainmark.analysis.summary import CaseSummary, Summary
+from trainmark.report.training import course_document
 from trainmark.results.record import GpuSample, RankRecord, Run
 from trainmark.spec.files import FORMAT_VERSION
 
@@ -30,6 +31,7 @@ _RUN_FIGURES: dict[str, Callable[[Run], Any]] = {
     "data_cycled": throughput.is_cycled,
     "timeline": throughput.timeline,
 }
+_LAUNCH_FIGURES = ("peak_memory_bytes", "startup_s")  # the others are of a window
 
 
 def summary_document(summary: Summary) -> Document:
@@ -56,19 +58,28 @@ def case_document(summary: CaseSummary) -> Document:
         "statistics": summary.rates and asdict(summary.rates),
         "speedup": summary.speedup,
         "efficiency": summary.efficiency,
+        "time_to_target_s": summary.time_to_target_s,
+        "time_to_target_speedup": summary.time_speedup,
+        "best_top1": summary.over_courses(lambda course: course.best.score.top1),
+        "compute_images_per_second": summary.over_courses(lambda course: course.compute_images_per_second),
         "data_wait_share": summary.data_wait_share,
         "peak_memory_bytes": summary.peak_memory_bytes,
         "flops_per_second": summary.flops_per_second,
         "warnings": [asdict(doubt) | {"message": doubt.message} for doubt in summary.doubts],
-        "runs": [_run_document(run) for run in summary.runs],
+        "runs": [_run_document(course.run) | course_document(course) for course in summary.courses]
+        or [_run_document(run) for run in summary.runs],
     }
 
 
 def _run_document(run: Run) -> Document:
+    known = _LAUNCH_FIGURES if run.job.case.training else _RUN_FIGURES.keys()
     return {
         "folder": run.folder.name,
         **asdict(run.outcome),
-        **{name: figure(run) if run.succeeded else None for name, figure in _RUN_FIGURES.items()},
+        **{
+            name: figure(run) if run.succeeded and name in known else None
+            for name, figure in _RUN_FIGURES.items()
+        },
         # A throughput run never evaluates.
         "time_to_target_s": None,
         "best_top1": None,

@@ -1,6 +1,7 @@
 """Naming cases by what they share and by what tells them apart."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 from trainmark.spec.dataset import DataSet
@@ -49,11 +50,34 @@ _SETTINGS: dict[str, Callable[[Case], str]] = {
 }
 
 
+def _recipe_values(case: Case) -> dict[str, str]:
+    assert case.training is not None
+    training = case.training
+    values = {
+        "recipe": training.recipe_name,
+        "weights": training.weights or "-",
+        "validation": training.validation.path,
+        "schedule": training.schedule.shape,
+        **asdict(training.schedule),
+        **asdict(case.recipe),
+        **{name: getattr(training, name) for name in ("optimizer_batch_size", "target", "stop_at_target")},
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
 def varying_settings(cases: list[Case]) -> dict[str, list[str]]:
     """By column title, the value of each case."""
     columns = {title: [value(case) for case in cases] for title, value in _SETTINGS.items()}
     if len(set(columns["data"])) < len({case.data for case in cases}):  # two folders of one name
         columns["data"] = [case.data.path or case.data.kind for case in cases]
+    if courses := [_recipe_values(case) for case in cases if case.training]:
+        differing = [name for name in courses[0] if any(each[name] != courses[0][name] for each in courses)]
+        # Two named recipes say all there is to say, unless they were changed.
+        changed = {each.setting for case in cases if case.training for each in case.training.overrides}
+        for name in (
+            name for name in differing if name in changed or name in ("recipe", "weights", "validation")
+        ):
+            columns[name] = [_recipe_values(case)[name] if case.training else "-" for case in cases]
     optional = {"loss scale", "loader", "skipping", "decoder", "workers", "prefetch"}
     return {
         title: values
@@ -88,6 +112,8 @@ def describe_data(data: DataSet) -> str:
 
 
 def describe_window(case: Case) -> str:
+    if case.training:
+        return ""
     window = counted(case.steps, "step")
     if case.min_seconds:
         window = f"at least {window} and {case.min_seconds:g} s"

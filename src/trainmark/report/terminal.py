@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from trainmark.analysis import throughput
 from trainmark.analysis.acceptance import Verdict, judge
 from trainmark.analysis.summary import CaseSummary, Summary
+from trainmark.report import training
 from trainmark.report.labels import describe_data, describe_window, varying_settings
 from trainmark.report.layout import section, table
+from trainmark.results.record import training_folder
 from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 from trainmark.spec.outcome import OK
@@ -44,12 +46,13 @@ _FIGURES: dict[str, Callable[[CaseSummary], str]] = {
 def render(summary: Summary) -> str:
     sections = [
         heading([row.case for row in summary.cases], summary.environment),
-        _table(summary.cases),
+        _table(summary.cases, is_training=False),
+        _table(summary.cases, is_training=True),
         section("Rate over the window, in tenths (images/s)", _timelines(summary.cases)),
         section("Not measured", _problems(summary.cases)),
         section("Warnings", _warnings(summary.cases)),
         _verdicts(judge(summary)),
-        [f"Results: {summary.result.folder}"],
+        [f"Results: {summary.result.folder}", *_weights(summary)],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
@@ -82,6 +85,8 @@ def heading(cases: list[Case], environment: Environment | None) -> list[str]:
                 or ""
             )
         ),
+        "Recipe": each(training.describe_recipe),
+        "Scored on": each(lambda case: describe_data(case.training.validation) if case.training else ""),
         "Window": each(describe_window),
     }
     return [f"{name:<9} {text}" for name, text in facts.items() if text]
@@ -99,16 +104,27 @@ def _device(case: Case) -> str:
     return f"a GPU with {cores}" if case.device_type == "gpu" else f"{cores} of the CPU"
 
 
-def _table(rows: list[CaseSummary]) -> list[str]:
+def _table(all_rows: list[CaseSummary], is_training: bool) -> list[str]:
+    numbered = {
+        number: row for number, row in enumerate(all_rows, 1) if bool(row.case.training) == is_training
+    }
+    rows, figures = list(numbered.values()), training.FIGURES if is_training else _FIGURES
+    if not rows:
+        return []
     columns = {
-        "case": [str(number) for number, _ in enumerate(rows, 1)],
+        "case": list(map(str, numbered)),
         **varying_settings([row.case for row in rows]),
         "devices": [str(row.case.devices) for row in rows],
         "precision": [row.case.precision for row in rows],
         "batch": [str(row.batch_size or "max") for row in rows],
-        **{title: [figure(row) for row in rows] for title, figure in _FIGURES.items()},
+        **{title: [figure(row) for row in rows] for title, figure in figures.items()},
     }
     return table(columns)
+
+
+def _weights(summary: Summary) -> list[str]:
+    runs = [run for row in summary.cases if row.case.training for run in row.successful_runs]
+    return [f"Weights: {training_folder(summary.result.folder, run.job)}" for run in runs]
 
 
 def _timelines(rows: list[CaseSummary]) -> Iterator[str]:

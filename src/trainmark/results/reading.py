@@ -1,5 +1,6 @@
 """Reading a result folder, whether it is finished or not. docs/results.md has the layout."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -9,7 +10,8 @@ from trainmark.results.record import GpuSample, Invocation, RankRecord, Result, 
 from trainmark.spec.errors import UsageError
 from trainmark.spec.events import Event, EventReader, events_path
 from trainmark.spec.files import from_json, read_record
-from trainmark.spec.job import JOB_FILE, Case, Job
+from trainmark.spec.history import History
+from trainmark.spec.job import JOB_FILE, TRAIN, Case, Job
 from trainmark.spec.outcome import INTERRUPTED, OK, Outcome
 from trainmark.spec.workload import WORKLOADS
 
@@ -19,6 +21,8 @@ SUMMARY_FILE = "summary.json"
 OUTCOME_FILE = "outcome.json"
 INVOCATIONS = "invocations"
 RUNS = "runs"
+
+_DAMAGE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
 def serial_number(folder: Path) -> int:
@@ -44,31 +48,59 @@ def read_result(folder: Path) -> Result:
     return Result(folder, cases, invocations, runs)
 
 
+def first_invocation(folder: Path) -> Invocation | None:
+    files = _numbered(folder / INVOCATIONS, INVOCATION_FILE)
+    return read_record(files[0], Invocation) if files else None
+
+
 def read_run(folder: Path) -> Run:
     job = read_record(folder / JOB_FILE, Job)
+    history, is_training = History(), job.purpose == TRAIN
+    with contextlib.suppress(*_DAMAGE):  # in a run that succeeded, reading its ranks names the damage
+        for event in EventReader(events_path(folder, 0)).new_events() if is_training else ():
+            history.take(event)
     if not (folder / OUTCOME_FILE).exists():
-        return Run(folder, job, Outcome.failure(INTERRUPTED, "The run did not finish"), [])
+        return Run(folder, job, Outcome.failure(INTERRUPTED, "The run did not finish"), [], history)
     outcome = read_record(folder / OUTCOME_FILE, Outcome)
     ranks: list[RankRecord] = []
     for rank in range(job.case.devices if outcome.status == OK else 0):
         file = events_path(folder, rank)
         try:
-            ranks.append(_read_rank(rank, EventReader(file).new_events()))
-            if len(ranks[-1].step_s) != len(ranks[0].step_s):
+            ranks.append(_read_rank(rank, EventReader(file).new_events(), is_training))
+            if is_training:
+                _check_history(job, history)
+            elif len(ranks[-1].step_s) != len(ranks[0].step_s):
                 raise ValueError("it has other steps than rank 0")
-        except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        except _DAMAGE as error:
             reason = f"an event lacks {error}" if isinstance(error, KeyError) else error
             return Run(folder, job, Outcome.failure("damaged_events", f"{file} is damaged: {reason}"), [])
-    return Run(folder, job, outcome, ranks)
+    return Run(folder, job, outcome, ranks, history)
 
 
-def _read_rank(rank: int, events: Iterable[Event]) -> RankRecord:
+def _check_history(job: Job, history: History) -> None:
+    epochs, training = history.epochs, job.case.training
+    is_whole = training and epochs and [each.epoch for each in epochs] == list(range(1, len(epochs) + 1))
+    if (
+        not is_whole
+        or not training
+        or (len(epochs) < training.schedule.epochs and epochs[-1].score.top1 < training.target)
+    ):
+        raise ValueError("epochs are missing")
+    if not all(
+        each.effort.images > 0 and 0 <= each.effort.wait_s < each.effort.seconds < math.inf for each in epochs
+    ):
+        raise ValueError("an epoch is empty")
+
+
+def _read_rank(rank: int, events: Iterable[Event], is_training: bool) -> RankRecord:
     record = RankRecord(rank)
     in_window, steps, ended = False, 0, False
     for event in events:
         match event["event"]:
             case "step":
                 _take_step(record, event, in_window)
+            case "stretch":
+                _take_step(record, event | {"skipped": False}, in_window)
             case "gpu":
                 record.gpu_samples.append(from_json(GpuSample, event))
                 if in_window:
@@ -76,7 +108,7 @@ def _read_rank(rank: int, events: Iterable[Event]) -> RankRecord:
             case "ready":
                 record.startup_s, record.device = float(event["t"]), str(event["device"])
                 record.decoder, record.resizer = event["decoder"], event["resizer"]
-            case "window_open":
+            case "window_open" | "training":
                 in_window = True
             case "window_close":
                 in_window, steps = False, event["steps"]
@@ -87,6 +119,8 @@ def _read_rank(rank: int, events: Iterable[Event]) -> RankRecord:
                 record.decoder_fallbacks = int(event["decoder_fallbacks"])
                 record.skipped_images = int(event["skipped_images"])
                 record.skipped_files = from_json(list[str], event["skipped_files"])
+    if is_training and ended:
+        return record
     if not ended or steps != len(record.step_s):
         raise ValueError("events are missing")
     if not (steps and 0 < record.window_s < math.inf and min(record.step_s) > 0):
@@ -115,7 +149,7 @@ def _numbered(parent: Path, name: str) -> list[Path]:
 
 
 def _belongs(job: Job, cases: list[Case]) -> bool:
-    return job.case_index in range(len(cases)) and job.case == cases[job.case_index]
+    return job.case_index in range(len(cases)) and job.case.essence() == cases[job.case_index].essence()
 
 
 def _not_a_result(folder: Path) -> str:

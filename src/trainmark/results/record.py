@@ -4,7 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainmark.spec.job import MEASURE, Case, Job
+from trainmark.spec.history import History
+from trainmark.spec.job import Case, Job
 from trainmark.spec.machine import Environment
 from trainmark.spec.outcome import OK, Outcome
 
@@ -17,6 +18,8 @@ class Goal:
     hang_timeout_s: float | None = None
     min_rate: float | None = None
     min_efficiency: float | None = None
+    checkpoint_interval_s: float | None = None
+    logs: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def _numbers() -> "array[float]":
 
 @dataclass
 class RankRecord:
-    """A rank that finished. Its steps are the window's."""
+    """A rank that finished. Its steps are the window's, or in training this launch's stretches."""
 
     rank: int
     device: str = ""
@@ -79,10 +82,15 @@ class Run:
     job: Job
     outcome: Outcome
     ranks: list[RankRecord]  # empty unless the run succeeded, so that a failed one yields no number
+    history: History = field(default_factory=History)  # of training, however it ended
 
     @property
     def succeeded(self) -> bool:
         return self.outcome.status == OK
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self.job.case.training) and self.outcome.code == "non_finite_loss"
 
     @property
     def steps(self) -> int:
@@ -104,5 +112,11 @@ class Result:
     invocations: list[Invocation]
     runs: list[Run]
 
-    def runs_of(self, case_index: int, purpose: str = MEASURE) -> list[Run]:
+    def runs_of(self, case_index: int, purpose: str | None = None) -> list[Run]:
+        purpose = purpose or self.cases[case_index].purpose
         return [run for run in self.runs if (run.job.case_index, run.job.purpose) == (case_index, purpose)]
+
+
+def training_folder(result_folder: Path, job: Job) -> Path:
+    """It holds what a seed's launches share: checkpoints, weights and logs."""
+    return result_folder / "training" / f"case{job.case_index + 1}-seed{job.seed}"

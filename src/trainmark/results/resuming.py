@@ -11,10 +11,11 @@ from trainmark.spec.machine import Environment
 
 def check_resumable(stored: Result, cases: list[Case], environment: Environment) -> None:
     change = None
-    if len(stored.cases) != len(cases):
+    before, now = ([case.essence() for case in each] for each in (stored.cases, cases))
+    if len(before) != len(now):
         change = f"the number of cases was {len(stored.cases)} and is now {len(cases)}"
-    elif stored.cases != cases:
-        change = next(filter(None, map(_first_change, stored.cases, cases)), "the cases differ")
+    elif before != now:
+        change = next(filter(None, map(_first_change, before, now)), "the cases differ")
     elif stored.invocations:
         change = _first_change(_identity(stored.invocations[0].environment), _identity(environment))
     if change:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import types
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20
+
+_type_hints = functools.cache(typing.get_type_hints)
 
 
 @contextlib.contextmanager
@@ -68,7 +71,7 @@ def from_json(kind: Any, value: Any, name: str = "the document") -> Any:
     if origin is types.UnionType:  # always `X | None`
         return None if value is None else from_json(arguments[0], value, name)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = typing.get_type_hints(kind)
+        hints = _type_hints(kind)
         known = {key: from_json(hints[key], item, key) for key, item in value.items() if key in hints}
         try:
             return kind(**known)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trainmark.spec.dataset import DataSet
-from trainmark.spec.recipe import Recipe
-from trainmark.spec.workload import WORKLOADS, Workload
+from trainmark.spec.recipe import Recipe, Training
+from trainmark.spec.workload import CLASSES, WORKLOADS, Workload
 
 JOB_FILE = "job.json"
 # Names a file through which a launch's ranks find each other.
@@ -14,6 +14,10 @@ RENDEZVOUS_VARIABLE = "TRAINMARK_RENDEZVOUS"
 # A job's purposes.
 MEASURE = "measure"
 FIT = "fit"  # a trial of the batch search
+TRAIN = "train"
+EVALUATE = "evaluate"
+
+UNKNOWN_CLASS = -1
 
 
 class Window(NamedTuple):
@@ -53,14 +57,53 @@ class Case:
     min_seconds: float
     memory_budget_bytes: int | None  # None leaves it to the memory that is free at launch
     seed: int
+    classes: int = CLASSES  # the network's outputs
+    training: Training | None = None
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.model]
+        return replace(WORKLOADS[self.model], classes=self.classes)
+
+    @property
+    def purpose(self) -> str:
+        return TRAIN if self.training else MEASURE
+
+    def essence(self) -> "Case":
+        """What a resume must keep. Training may mend a failure, or find its data staged elsewhere."""
+        if not self.training:
+            return self
+        training = replace(self.training, validation=replace(self.training.validation, path=None))
+        eased = replace(self, skip_bad_images=False, memory_budget_bytes=None, workers=0, prefetch=0)
+        return replace(eased, data=replace(self.data, path=None), training=training)
 
     def scales_with(self, other: "Case") -> bool:
         """Whether the two differ only in their devices, and in the switches that follow from those."""
         return self == replace(other, nodes=self.nodes, devices=self.devices, switches=self.switches)
+
+
+@dataclass(frozen=True)
+class Validation:
+    index_path: str
+    fingerprint: str
+    images: int
+    outputs: list[int]  # for each label, the network's output or UNKNOWN_CLASS
+
+
+@dataclass(frozen=True)
+class GivenWeights:
+    path: str  # of safetensors
+    classifier_rows: list[int] | None  # for each output, its row in the file; None starts the classifier anew
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """Where a training run keeps its checkpoints, and which one this launch starts from."""
+
+    folder: str
+    interval_s: float
+    resume_from: str | None
+    resume_step: int
+    damaged_checkpoints: list[str]
 
 
 @dataclass(frozen=True)
@@ -76,10 +119,36 @@ class Job:
     data_offset: int
     memory_budget_bytes: int
     hang_timeout_s: float | None
+    repeat: int = 0  # of a training case, each with the next seed
+    validation: Validation | None = None
+    weights: GivenWeights | None = None
+    keeping: Keeping | None = None
+
+    @property
+    def seed(self) -> int:
+        return self.case.seed + self.repeat
 
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.case.devices
+
+    @property
+    def optimizer_batch(self) -> int:
+        return self.case.training.optimizer_batch_size if self.case.training else self.global_batch
+
+    @property
+    def accumulation(self) -> int:
+        return self.optimizer_batch // self.global_batch
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The optimiser's. What is left of an epoch's shuffled images is passed over."""
+        return (self.case.data.images or 0) // self.optimizer_batch
+
+    def learning_rate(self, step: int) -> float:
+        assert self.case.training is not None
+        peak = self.case.recipe.learning_rate(self.optimizer_batch)
+        return self.case.training.schedule.rate(peak, step, self.steps_per_epoch)
 
     @property
     def window(self) -> Window:

@@ -12,6 +12,12 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
+def serve_parent_to_the_end() -> None:
+    """A scheduler's SIGTERM reaches every process, and a rank needs its helpers to get to a checkpoint."""
+    die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 def adopt_orphans() -> None:
     """Descendants whose parents die stay this process's descendants, so that it can still find them."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))

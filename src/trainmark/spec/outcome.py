@@ -12,7 +12,7 @@ DISK_FULL_EXIT_STATUS = 74
 
 REMEDIES = {
     OUT_OF_MEMORY: "Lower --batch-size, or let --batch-size max find one that fits.",
-    INTERRUPTED: "Repeat the command with the same --out to complete what is missing.",
+    INTERRUPTED: "Repeat the command with the same --out (for train, add --resume) to complete it.",
     "non_finite_loss": "Lower --learning-rate or widen --precision. With the defaults, suspect the device.",
     "bad_image": "Repair or remove it, or pass over it with --skip-bad-images.",
     "data_changed": "Leave the data and the cache alone during a sweep, and measure again.",

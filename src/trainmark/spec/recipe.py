@@ -1,13 +1,17 @@
-"""The loss and the optimiser."""
+"""How a network is trained: each step's mathematics, and a whole run's course."""
 
+import math
 from dataclasses import dataclass, field
 
-from trainmark.spec.workload import Role
+from trainmark.spec.dataset import DataSet
+from trainmark.spec.workload import CROP_AREA, Role
+
+STEP_FACTOR = 0.1
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """SGD, with the decay added to the gradient. The defaults are NVIDIA's for ResNet-50 v1.5."""
+    """The decay is added to the gradient. The defaults are NVIDIA's for ResNet-50 v1.5."""
 
     # The recipe's rate in the first of its eight warm-up epochs: a benchmark starts from scratch.
     rate_per_256_images: float = 0.256 / 8
@@ -19,6 +23,59 @@ class Recipe:
             role.value for role in Role if role not in (Role.NORM_SCALE, Role.NORM_SHIFT)
         ]
     )
+    optimizer: str = "sgd"  # or nesterov, or lars
+    trust_coefficient: float = 0.001
+    mixup: float = 0.0
+    initialisation: str = "fan-in"
+    last_norm_scale: float = 1.0
+    smallest_crop: float = CROP_AREA[0]
 
-    def learning_rate(self, global_batch: int) -> float:
-        return self.rate_per_256_images * global_batch / 256
+    def learning_rate(self, optimizer_batch: int) -> float:
+        return self.rate_per_256_images * optimizer_batch / 256
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shape: str  # cosine, linear, polynomial or step
+    epochs: int
+    warmup_epochs: int
+    rate_changes: str  # each epoch, or each step
+    end_rate: float
+    polynomial_power: float
+    step_epochs: list[int]
+
+    def rate(self, peak: float, step: int, steps_per_epoch: int) -> float:
+        """For an optimiser's step, counted from 0."""
+        epoch = step // steps_per_epoch
+        tick, ticks_per_epoch = (epoch, 1) if self.rate_changes == "epoch" else (step, steps_per_epoch)
+        warmup = self.warmup_epochs * ticks_per_epoch
+        if tick < warmup:
+            return peak * (tick + 1) / warmup
+        if self.shape == "step":
+            return peak * STEP_FACTOR ** sum(epoch >= start for start in self.step_epochs)
+        done = (tick - warmup) / (self.epochs * ticks_per_epoch - warmup)
+        power = self.polynomial_power if self.shape == "polynomial" else 1
+        share = (1 + math.cos(math.pi * done)) / 2 if self.shape == "cosine" else math.pow(1 - done, power)
+        return self.end_rate + share * (peak - self.end_rate)
+
+
+@dataclass(frozen=True)
+class Override:
+    setting: str
+    recipe_value: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Training:
+    """What makes a case a whole training run."""
+
+    recipe_name: str = field(compare=False)  # a copy of a recipe is the same recipe
+    overrides: list[Override] = field(compare=False)
+    schedule: Schedule
+    optimizer_batch_size: int
+    target: float  # top-1, in per cent
+    stop_at_target: bool
+    validation: DataSet
+    weights: str | None = field(default=None, compare=False)  # to start from, as the user named them
+    weights_digest: str | None = None

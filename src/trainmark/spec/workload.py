@@ -23,6 +23,7 @@ PIXEL_MEAN = (0.485, 0.456, 0.406)
 PIXEL_DEVIATION = (0.229, 0.224, 0.225)
 CROP_AREA = (0.08, 1.0)
 CROP_ASPECT = (3 / 4, 4 / 3)
+CENTRAL_SHARE = 224 / 256  # of the shorter side, in validation
 
 
 class Role(StrEnum):
@@ -72,6 +73,7 @@ class Workload:
     name: str
     stem: ConvNorm
     stages: tuple[tuple[Block, ...], ...]
+    classes: int = CLASSES
 
     @property
     def features(self) -> int:
@@ -94,12 +96,12 @@ class Workload:
             yield Parameter(f"{layer.conv_name}.weight", shape, Role.CONVOLUTION)
             yield Parameter(f"{layer.norm_name}.weight", (layer.outputs,), Role.NORM_SCALE)
             yield Parameter(f"{layer.norm_name}.bias", (layer.outputs,), Role.NORM_SHIFT)
-        yield Parameter("fc.weight", (CLASSES, self.features), Role.CLASSIFIER_WEIGHT)
-        yield Parameter("fc.bias", (CLASSES,), Role.CLASSIFIER_BIAS)
+        yield Parameter("fc.weight", (self.classes, self.features), Role.CLASSIFIER_WEIGHT)
+        yield Parameter("fc.bias", (self.classes,), Role.CLASSIFIER_BIAS)
 
     def training_flops(self, image_size: int) -> int:
         """Per image: the forward pass and both gradients of the convolutions and the classifier."""
-        multiplications = 3 * CLASSES * self.features
+        multiplications = 3 * self.classes * self.features
         for layer, side in self.layers(image_size):
             passes = 2 if layer is self.stem else 3  # the image needs no gradient
             multiplications += passes * layer.inputs * layer.outputs * (layer.kernel * side) ** 2
@@ -111,17 +113,23 @@ class Workload:
 
     def fingerprint(self) -> str:
         constants = [
-            (CLASSES, BATCH_NORM_EPSILON, BATCH_NORM_DECAY, POOL_KERNEL, POOL_STRIDE, POOL_PADDING),
+            (self.classes, BATCH_NORM_EPSILON, BATCH_NORM_DECAY, POOL_KERNEL, POOL_STRIDE, POOL_PADDING),
             (PIXEL_MEAN, PIXEL_DEVIATION, CROP_AREA, CROP_ASPECT),
             [initial_distribution(parameter) for parameter in self.parameters()],
         ]
-        return hashlib.sha256(json.dumps([asdict(self), constants]).encode()).hexdigest()[:16]
+        layers = {name: value for name, value in asdict(self).items() if name != "classes"}
+        return hashlib.sha256(json.dumps([layers, constants]).encode()).hexdigest()[:16]
 
 
-def initial_distribution(parameter: Parameter) -> tuple[float, float]:
-    """The mean and deviation of the normal distribution that a parameter starts from (fan-in)."""
+def initial_distribution(
+    parameter: Parameter, initialisation: str = "fan-in", last_norm_scale: float = 1.0
+) -> tuple[float, float]:
+    """The mean and deviation of the normal distribution that a parameter starts from."""
     if parameter.role is Role.CONVOLUTION:
-        return 0.0, math.sqrt(2 / math.prod(parameter.shape[1:]))
+        outputs, inputs, *kernel = parameter.shape
+        return 0.0, math.sqrt(2 / math.prod([inputs if initialisation == "fan-in" else outputs, *kernel]))
+    if parameter.name.endswith(".bn3.weight"):  # the last of a block's branch
+        return last_norm_scale, 0.0
     if parameter.role is Role.CLASSIFIER_WEIGHT:
         return 0.0, CLASSIFIER_DEVIATION
     return float(parameter.role is Role.NORM_SCALE), 0.0

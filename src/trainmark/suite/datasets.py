@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from trainmark.data import sample
 from trainmark.data.catalog import Catalog
-from trainmark.data.check import Checked, check_data, real_path
-from trainmark.data.names import VAL
+from trainmark.data.check import Checked, Split, check_data, real_path
+from trainmark.data.names import TRAIN, VAL, split_named
 from trainmark.data.progress import plain_lines
 from trainmark.spec.dataset import DataCheck, DataSet
-from trainmark.spec.errors import UsageError, nearest
+from trainmark.spec.errors import CheckFailure, UsageError, nearest
 from trainmark.spec.workload import CLASSES
 from trainmark.suite.settings import DATA_KEYWORDS
 
 
 class Found(NamedTuple):
     data: DataSet
-    index_path: Path | None = None
+    checked: Checked | None = None
 
 
 def find_data(setting: str, skip_bad_images: bool, dry_run: bool, announce: Callable[[str], None]) -> Found:
@@ -31,7 +31,13 @@ def find_data(setting: str, skip_bad_images: bool, dry_run: bool, announce: Call
     path = real_path(setting)
     if not os.path.lexists(path) and (keyword := nearest(setting, DATA_KEYWORDS)):
         raise UsageError(f"The data folder {path} does not exist. Did you mean {keyword}?")
-    return _described("folder", _check(path, dry_run, announce), skip_bad_images)
+    checked = _check(path, dry_run, announce)
+    checked.main.require_sound(skip_bad_images)
+    if checked.main.index.labels.max() >= CLASSES:
+        raise UsageError(
+            f"{checked.main.index.header.root} is over the limit of {CLASSES:,} classes. Use a part of it."
+        )
+    return Found(describe_split("folder", checked, checked.main), checked)
 
 
 def made_sample(named: Found, dry_run: bool, announce: Callable[[str], None]) -> Found:
@@ -40,29 +46,42 @@ def made_sample(named: Found, dry_run: bool, announce: Callable[[str], None]) ->
     checked = _check(sample.ensure_sample(announce), dry_run, announce)
     if checked.errors and not dry_run:
         checked = _check(sample.ensure_sample(announce, anew=True), dry_run, announce)
-    return _described("sample", checked, skip_bad_images=dry_run)
+    return Found(describe_split("sample", checked, checked.main), checked)
 
 
-def _check(path: Path, dry_run: bool, announce: Callable[[str], None]) -> Checked:
-    return check_data(path, Catalog(plain_lines(announce), writes=not dry_run))
-
-
-def _described(kind: str, checked: Checked, skip_bad_images: bool) -> Found:
-    split, index, validation = checked.main, checked.main.index, checked.splits.get(VAL)
+def find_validation(
+    setting: str, skip_bad_images: bool, dry_run: bool, announce: Callable[[str], None]
+) -> tuple[Checked, Split]:
+    """A root's validation split, or else the split that the path names."""
+    if setting == "synthetic":
+        raise UsageError("Synthetic data has no right answers. Give a folder of labelled images.")
+    path = sample.ensure_sample(announce) if setting == "sample" else real_path(setting)
+    checked = _check(path, dry_run, announce)
+    split = checked.main
+    if split_named(path.name) != TRAIN:
+        if checked.unreadable:  # scoring the training images in its place would mislead
+            raise CheckFailure(checked.unreadable[0].message)
+        split = checked.splits.get(VAL, split)
     split.require_sound(skip_bad_images)
-    if index.labels.max() >= CLASSES:
-        raise UsageError(f"{index.header.root} is over the limit of {CLASSES:,} classes. Use a part of it.")
-    own = split.errors + split.warnings
+    return checked, split
+
+
+def describe_split(kind: str, checked: Checked, split: Split) -> DataSet:
+    index, validation, own = split.index, checked.splits.get(VAL), split.errors + split.warnings
+    others = [finding for finding in checked.errors + checked.warnings if finding not in own]
     check = DataCheck(
         is_whole_imagenet=checked.is_whole_imagenet,
         inspected_images=split.inspection.images,
         bad_files=len(split.bad_files),
         warnings=own,
         validation_images=len(validation.index) if validation else None,
-        validation_findings=[finding for finding in checked.errors + checked.warnings if finding not in own],
+        validation_findings=others if split is checked.main else [],
     )
     header, classes = index.header, len(index.class_counts())
-    data = DataSet(
+    return DataSet(
         kind, header.root, len(index), classes, index.size_bytes, header.fingerprint, header.format, check
     )
-    return Found(data, index.path)
+
+
+def _check(path: Path, dry_run: bool, announce: Callable[[str], None]) -> Checked:
+    return check_data(path, Catalog(plain_lines(announce), writes=not dry_run))

@@ -6,6 +6,7 @@ from trainmark.spec.machine import Host
 from trainmark.spec.workload import Workload
 
 REPEATS = 5
+CHECKPOINT_INTERVAL_S = 600.0
 # Low enough that the first steps do not overflow, so that the window times real updates.
 FIRST_DYNAMIC_SCALE = 1024.0
 _BUDGET_SHARE = 0.8

@@ -24,4 +24,7 @@ def run_seconds(case: Case, environment: Environment) -> float:
     start_s = (
         _START_S[case.device_type] + _LAUNCHER_S * (case.devices > 1) + _COMPILE_S * case.switches["compile"]
     )
+    if training := case.training:
+        images = (case.data.images or 0) + (training.validation.images or 0) / 3  # no backward pass
+        return start_s + training.schedule.epochs * images / batch * step_s
     return start_s + case.warmup * step_s + max(case.steps * step_s, case.min_seconds)

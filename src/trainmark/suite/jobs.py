@@ -1,12 +1,15 @@
 """Settling what a case leaves to the moment of its launch."""
 
+from dataclasses import replace
+
 from trainmark.launch.cores import assign_cores
-from trainmark.results.record import Run
-from trainmark.spec.job import FIT, Job
+from trainmark.results.record import Result, Run, training_folder
+from trainmark.spec.job import FIT, TRAIN, Job, Keeping
 from trainmark.spec.outcome import OUT_OF_MEMORY, Outcome
 from trainmark.spec.units import format_bytes
 from trainmark.suite import defaults
 from trainmark.suite.planning import Plan
+from trainmark.worker.checkpoints import find_checkpoint, run_digest
 
 # A trial leaves this much of the budget spare, so that the batch that it finds fits every time.
 _TRIAL_MARGIN = 0.03
@@ -27,6 +30,21 @@ def make_job(plan: Plan, index: int, purpose: str, batch_size: int, earlier_runs
         memory_budget_bytes=int(budget * (1 - _TRIAL_MARGIN)) if purpose == FIT else budget,
         hang_timeout_s=plan.goals[index].hang_timeout_s,
     )
+
+
+def make_training_job(plan: Plan, index: int, result: Result, passed_over: set[int]) -> Job:
+    """For the first seed that has not finished, from its newest sound checkpoint."""
+    case, inputs = plan.cases[index], plan.inputs[index]
+    finished = {run.job.repeat for run in result.runs_of(index) if run.succeeded} | passed_over
+    repeat = min(set(range(len(finished) + 1)) - finished)
+    job = replace(make_job(plan, index, TRAIN, case.batch_size or 1, []), repeat=repeat)
+    folder = training_folder(result.folder.absolute(), job)
+    found = find_checkpoint(folder, run_digest(case, job.seed))
+    interval_s = plan.goals[index].checkpoint_interval_s or defaults.CHECKPOINT_INTERVAL_S
+    keeping = Keeping(
+        str(folder), interval_s, str(found.path) if found.path else None, found.step, found.damaged
+    )
+    return replace(job, validation=inputs.validation, weights=inputs.weights, keeping=keeping)
 
 
 def device_memory_bytes(plan: Plan, job: Job) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from trainmark.launch.probing import probe_environment
+from trainmark.report.logs.writing import require_packages
 from trainmark.results.record import Goal
 from trainmark.spec import loaders
 from trainmark.spec.dataset import DataSet
@@ -11,9 +12,12 @@ from trainmark.spec.errors import UsageError
 from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 from trainmark.suite import defaults
-from trainmark.suite.datasets import find_data, made_sample
+from trainmark.suite.datasets import Found, find_data, made_sample
 from trainmark.suite.matrix import Request
 from trainmark.suite.resolving import resolve_case, with_devices
+from trainmark.suite.settings import TRAINING_SETTINGS, WINDOW_SETTINGS
+from trainmark.suite.training import resolve_training
+from trainmark.suite.training_inputs import INPUT_SETTINGS, TrainingInputs, find_inputs
 
 _DEFAULTS = {"framework": "pytorch", "data": "sample"}
 
@@ -24,6 +28,7 @@ class Plan:
     goals: list[Goal]
     environment: Environment
     index_paths: dict[DataSet, str] = field(default_factory=dict)
+    inputs: dict[int, TrainingInputs] = field(default_factory=dict)  # by training case
 
 
 def make_plan(requests: list[Request], dry_run: bool, announce: Callable[[str], None]) -> Plan:
@@ -33,34 +38,58 @@ def make_plan(requests: list[Request], dry_run: bool, announce: Callable[[str], 
         setting: find_data(setting, setting not in strict, dry_run, announce)
         for setting in dict.fromkeys(request["data"] for request in requests)
     }
+    _add_inputs([request for request in requests if "recipe" in request], found, dry_run, announce)
     data = {setting: each.data for setting, each in found.items()}
     plan = plan_for(requests, data, probe_environment(requests[0]["framework"]))
-    if "sample" in found:
+    if "sample" in found and not found["sample"].checked:
         found["sample"] = made_sample(found["sample"], dry_run, announce)
     cases = [
         replace(case, data=found["sample"].data) if case.data.kind == "sample" else case
         for case in plan.cases
     ]
-    index_paths = {each.data: str(each.index_path) for each in found.values() if each.index_path}
+    index_paths = {each.data: str(each.checked.main.index.path) for each in found.values() if each.checked}
     return replace(plan, cases=cases, index_paths=index_paths)
+
+
+def _add_inputs(
+    requests: list[Request], found: dict[str, Found], dry_run: bool, announce: Callable[[str], None]
+) -> None:
+    """A request with a recipe is for training."""
+    if any(request["data"] == "sample" for request in requests):
+        found["sample"] = made_sample(found["sample"], False, announce)
+    known: dict[tuple[object, ...], TrainingInputs] = {}
+    for request in requests:
+        require_packages(request.get("logs", ()))
+        key = tuple(map(request.get, INPUT_SETTINGS))
+        if key not in known:
+            known[key] = find_inputs(request, found[request["data"]], dry_run, announce)
+        request["inputs"] = known[key]
 
 
 def plan_for(requests: list[Request], data: dict[str, DataSet], environment: Environment) -> Plan:
     requests = [settled for request in requests for settled in with_devices(_DEFAULTS | request, environment)]
     plan = Plan([], [], environment)
     for request in requests:
-        most_devices = max(
-            other["devices"] for other in requests if other["device_type"] == request["device_type"]
-        )
-        case = resolve_case(request, data[request["data"]], environment, most_devices)
+        counts = [other["devices"] for other in requests if other["device_type"] == request["device_type"]]
+        if inputs := request.get("inputs"):
+            peers = [other["devices"] for other in requests if "inputs" in other]
+            case = resolve_training(request, data[request["data"]], inputs, environment, peers, max(counts))
+        else:
+            case = resolve_case(request, data[request["data"]], environment, max(counts))
         goal = Goal(
-            repeats=request.get("repeats", 1 if "duration" in request else defaults.REPEATS),
+            repeats=request.get("repeats", 1 if inputs or "duration" in request else defaults.REPEATS),
             hang_timeout_s=request.get("hang_timeout"),
             min_rate=request.get("min_rate"),
             min_efficiency=request.get("min_efficiency"),
+            checkpoint_interval_s=request.get("checkpoint_interval", defaults.CHECKPOINT_INTERVAL_S)
+            if inputs
+            else None,
+            logs=list(request.get("logs", ())) if inputs else [],
         )
         # Two requests can come to one case, as amp and bf16 do.
         if case not in plan.cases:
+            if inputs:
+                plan.inputs[len(plan.cases)] = inputs
             plan.cases.append(case)
             plan.goals.append(goal)
         elif goal != plan.goals[plan.cases.index(case)]:
@@ -70,6 +99,14 @@ def plan_for(requests: list[Request], data: dict[str, DataSet], environment: Env
 
 
 def _refuse_idle_settings(plan: Plan, given: set[str]) -> None:
+    if (idle := given & TRAINING_SETTINGS) and not plan.inputs:
+        raise UsageError(
+            f"{min(idle)} applies only to training. Use trainmark train, or give the case a recipe."
+        )
+    if (idle := given & WINDOW_SETTINGS) and len(plan.inputs) == len(plan.cases):
+        raise UsageError(
+            f"{min(idle)} applies only to a timed window. A recipe has epochs and warmup_epochs."
+        )
     if "loss_scale" in given and not any(case.loss_scale for case in plan.cases):
         raise UsageError("--loss-scale applies only to fp16. Add --precision fp16, or remove it.")
     if "memory_budget" in given and not any(case.memory_budget_bytes for case in plan.cases):

@@ -49,6 +49,8 @@ def with_devices(request: Request, environment: Environment) -> list[Request]:
             f"Without GPUs, {counts[-1]} devices would share {counted(len(host.cores), 'core')}. "
             f"Lower --devices: the limit is {_MAX_RANKS_PER_CORE} to a core."
         )
+    if "recipe" in request:  # a training run is too long to do twice unasked
+        counts = counts[-1:]
     return [request | {"device_type": device_type, "devices": count} for count in counts]
 
 

@@ -9,13 +9,15 @@ from trainmark.spec.errors import UsageError
 from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.loaders import LOADERS
 from trainmark.spec.switches import SWITCHES
-from trainmark.spec.workload import WORKLOADS
+from trainmark.spec.workload import WORKLOADS, Role
 from trainmark.suite import values
 
 # By setting, the values to sweep.
 Axes = dict[str, list[Any]]
 
 DATA_KEYWORDS = ("sample", "synthetic")
+NAMED_RECIPES = ("nvidia-50", "nvidia-90", "nvidia-250", "mlperf", "small")
+PATH_SETTINGS = ("data", "val_data", "recipe", "weights")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "amp")
 
 
@@ -26,6 +28,7 @@ class Setting:
     placeholder: str
     description: str
     is_axis: bool = True
+    is_list: bool = False  # its values together are one value
 
     @property
     def flag(self) -> str:
@@ -36,7 +39,7 @@ class Setting:
         words = [word for text in texts for word in self._split(text)]
         if not words:
             raise UsageError(f"{source} has no value. Give {self.placeholder}.")
-        if len(words) > 1 and not self.is_axis:
+        if len(words) > 1 and not (self.is_axis or self.is_list):
             raise UsageError(f"{source} takes one value, and has {len(words)}. Give one, without commas.")
         parsed = []
         for word in words:
@@ -44,22 +47,20 @@ class Setting:
                 parsed.append(self.read(word))
             except ValueError as error:
                 raise UsageError(f"{source} cannot be {word[:60]!r}. {error}") from None
-        return list(dict.fromkeys(parsed))
+        return [tuple(dict.fromkeys(parsed))] if self.is_list else list(dict.fromkeys(parsed))
 
     def _split(self, text: str) -> list[str]:
-        if self.name == "data" and is_folder(text):  # whose name may hold a comma
+        if self.name in PATH_SETTINGS and is_path(text):  # whose name may hold a comma
             return [text]
         return [word.strip() for word in text.split(",") if word.strip()]
 
 
-def is_folder(text: str) -> bool:
-    return os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112 (pathlib raises for odd names)
+def is_path(text: str) -> bool:
+    return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 (pathlib raises for odd names)
 
 
 def _data(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("Give a folder's path.")
-    return text.lower() if text.lower() in DATA_KEYWORDS else text
+    return text.lower() if text.lower() in DATA_KEYWORDS else values.path(text)
 
 
 def _choice(name: str, choices: tuple[str, ...], description: str) -> Setting:
@@ -142,4 +143,58 @@ GROUPS = {
     ),
 }
 
-SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
+_ROLES = tuple(role.value for role in Role)
+_LOGS = ("tensorboard", "dll", "ai-rank", "mlperf")
+_RECIPE = (
+    Setting("target", values.percentage, "PERCENT", "the top-1 accuracy whose time is reported"),
+    Setting("stop_at_target", values.on_or_off, "on|off", "stop there, or run all the epochs"),
+    Setting("epochs", values.whole_number(1, 2000), "N", "the rate's fall stretches to fit them"),
+    Setting("optimizer_batch_size", values.whole_number(1, 2**24), "N", "images in a step, by accumulation"),
+    _choice("optimizer", ("sgd", "nesterov", "lars"), "each with momentum"),
+    Setting("momentum", values.number_from(0, 0.9999), "M", "the share of the velocity that is kept"),
+    Setting("weight_decay", values.number_from(0, 1), "D", "added to the gradient"),
+    Setting("decayed_roles", values.one_of(_ROLES), "ROLE,...", f"of: {', '.join(_ROLES)}", is_list=True),
+    Setting("trust_coefficient", values.positive_number, "C", "for lars"),
+    _choice("schedule", ("cosine", "linear", "polynomial", "step"), "how the rate falls after the warm-up"),
+    Setting("warmup_epochs", values.whole_number(0, 10_000), "N", "in which the rate rises to its peak"),
+    _choice("rate_changes", ("epoch", "step"), "how often"),
+    Setting("end_rate", values.number_from(0, 1000), "RATE", "what the rate falls to"),
+    Setting("polynomial_power", values.number_from(0.01, 100), "P", "for polynomial"),
+    Setting(
+        "step_epochs",
+        values.whole_number(1, 10_000),
+        "N,...",
+        "for step: the rate falls tenfold after each",
+        is_list=True,
+    ),
+    _choice("initialisation", ("fan-in", "fan-out"), "of the convolutions"),
+    Setting(
+        "last_norm_scale",
+        values.number_from(0, 10),
+        "S",
+        "the first value of each block's last BatchNorm scale",
+    ),
+    Setting("label_smoothing", values.number_from(0, 1), "S", "the share that all classes get"),
+    Setting("mixup", values.number_from(0, 100), "ALPHA", "of the Beta distribution; 0 is none"),
+    Setting("smallest_crop", values.number_from(0.001, 1), "SHARE", "of an image's area"),
+)
+TRAINING_GROUPS = {
+    "training": (
+        Setting(
+            "recipe",
+            values.path,
+            "NAME|FILE",
+            f"{', '.join(NAMED_RECIPES)} (default: nvidia-90, or small for a small set)",
+        ),
+        Setting("val_data", _data, "PATH", "the validation images, if --data has none"),
+        Setting("weights", values.path, "FILE|hf:NAME", "start from these; there is then no time to train"),
+        Setting("checkpoint_interval", values.duration, "TIME", "besides each epoch's (default: 10m)", False),
+        Setting("logs", values.one_of(_LOGS), "KIND,...", f"also write: {', '.join(_LOGS)}", is_list=True),
+    ),
+    "the recipe (each overrides its file, and is recorded)": _RECIPE,
+}
+
+SETTINGS = {setting.name: setting for group in (GROUPS | TRAINING_GROUPS).values() for setting in group}
+WINDOW_SETTINGS = frozenset(["warmup", "steps", "duration"])
+TRAINING_SETTINGS = frozenset(setting.name for group in TRAINING_GROUPS.values() for setting in group)
+RECIPE_SETTINGS = frozenset(["batch_size", "image_size", "learning_rate", *(each.name for each in _RECIPE)])

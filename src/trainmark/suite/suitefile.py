@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.spec.errors import UsageError, suggest
-from trainmark.suite.settings import DATA_KEYWORDS, SETTINGS, Axes, is_folder
+from trainmark.suite.settings import DATA_KEYWORDS, NAMED_RECIPES, PATH_SETTINGS, SETTINGS, Axes, is_path
 
 SUITE_FORMAT_VERSION = 1
 MAX_SUITE_BYTES = 2**20
 
 
-def read_suite(path: Path) -> list[Axes]:
+def read_suite(path: Path, kind: str = "suite") -> list[Axes]:
     """One set of axes for each `[[case]]`, or a single one for a file that has none."""
-    table = _normalised(_load(path), path)
+    table = _normalised(_load(path, kind), path)
     version = table.pop("format_version", SUITE_FORMAT_VERSION)
     if version not in range(1, SUITE_FORMAT_VERSION + 1):
         raise UsageError(
@@ -29,17 +29,17 @@ def read_suite(path: Path) -> list[Axes]:
     return [shared | _axes(_normalised(case, path), path) for case in cases]
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load(path: Path, kind: str) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_SUITE_BYTES + 1)
     except IsADirectoryError:
-        raise UsageError(f"{path} is a folder, not a suite file. For images, write --data {path}.") from None
+        raise UsageError(f"{path} is a folder, not a {kind} file. For images, write --data {path}.") from None
     except OSError as error:
-        raise UsageError(f"Cannot read the suite file {path}: {error.strerror}. Check its path.") from None
+        raise UsageError(f"Cannot read the {kind} file {path}: {error.strerror}. Check its path.") from None
     if len(content) > MAX_SUITE_BYTES:
         raise UsageError(
-            f"{path} is over the limit of 1 MiB for a suite file. Check that it is the right file."
+            f"{path} is over the limit of 1 MiB for a {kind} file. Check that it is the right file."
         )
     try:
         return tomllib.loads(_decode(content).replace("\r\n", "\n").replace("\r", "\n"))
@@ -76,20 +76,21 @@ def _axes(table: dict[str, Any], path: Path) -> Axes:
                 f"{path} has the unknown setting {name[:60]!r}. {suggest(name, [*SETTINGS, 'case'])}"
             )
         texts = [str(item) for item in (value if isinstance(value, list) else [value])]
-        if name == "data" and texts:
-            axes[name] = [entry for text in texts for entry in _data_entries(text, path)]
+        if name in PATH_SETTINGS and texts:
+            axes[name] = [entry for text in texts for entry in _path_entries(name, text, path)]
         else:
             axes[name] = SETTINGS[name].parse(texts, f"In {path}, {name}")
     return axes
 
 
-def _data_entries(text: str, path: Path) -> list[str]:
+def _path_entries(name: str, text: str, path: Path) -> list[str]:
     """A relative path starts from the suite file, so that the file works from any directory."""
     beside = str(path.parent / text)
-    if text.strip() and text.lower() not in DATA_KEYWORDS and is_folder(beside):
+    keywords = NAMED_RECIPES if name == "recipe" else DATA_KEYWORDS
+    if text.strip() and text.lower() not in keywords and is_path(beside):
         return [beside]
-    entries = SETTINGS["data"].parse([text], f"In {path}, data")
+    entries = SETTINGS[name].parse([text], f"In {path}, {name}")
     return [
-        entry if entry.startswith("~") or entry in DATA_KEYWORDS else str(path.parent / entry)
+        entry if entry.startswith(("~", "hf:")) or entry.lower() in keywords else str(path.parent / entry)
         for entry in entries
     ]

@@ -2,17 +2,20 @@
 
 import contextlib
 import time
+from pathlib import Path
 from typing import Protocol
 
 from trainmark.analysis.throughput import peak_memory_bytes
+from trainmark.analysis.training import Course
 from trainmark.launch.supervisor import run_job
 from trainmark.launch.watch import RankState
-from trainmark.results.record import Result, Run
+from trainmark.report.logs.writing import Logs
+from trainmark.results.record import Result, Run, training_folder
 from trainmark.results.store import Store
-from trainmark.spec.job import FIT, MEASURE, Job
-from trainmark.spec.outcome import INTERRUPTED, OUT_OF_MEMORY
+from trainmark.spec.job import FIT, TRAIN, Job
+from trainmark.spec.outcome import INTERRUPTED, OUT_OF_MEMORY, Outcome
 from trainmark.suite import batch_search, forecast
-from trainmark.suite.jobs import cannot_fit, device_memory_bytes, make_job
+from trainmark.suite.jobs import cannot_fit, device_memory_bytes, make_job, make_training_job
 from trainmark.suite.planning import Plan
 
 
@@ -23,6 +26,8 @@ class Listener(Protocol):
 
     def run_ended(self, run: Run) -> None: ...
 
+    def warn(self, text: str) -> None: ...
+
 
 class Backlog:
     """The runs that a result lacks. It follows the result as that grows."""
@@ -32,19 +37,21 @@ class Backlog:
         self.run_seconds = [forecast.run_seconds(case, plan.environment) for case in plan.cases]
         # A case that fails gets no more runs until the next invocation.
         self.given_up: set[int] = set()
+        # By training case, the repeats whose loss became non-finite. The other seeds still run.
+        self.diverged: dict[int, set[int]] = {index: set() for index in range(len(plan.cases))}
 
     def successes(self, index: int) -> int:
         return sum(run.succeeded for run in self._result.runs_of(index))
 
     def missing(self, index: int) -> int:
         successes = self.successes(index)
-        # Out-of-memory is a case's result, unless the same batch has also been seen to fit.
-        too_large = not successes and any(
+        # Out-of-memory is a benchmark's result, unless the same batch has also been seen to fit.
+        too_large = not (successes or self._plan.cases[index].training) and any(
             run.outcome.status == OUT_OF_MEMORY for run in self._result.runs_of(index)
         )
-        return (
-            0 if too_large or index in self.given_up else max(0, self._plan.goals[index].repeats - successes)
-        )
+        if too_large or index in self.given_up:
+            return 0
+        return max(0, self._plan.goals[index].repeats - successes - len(self.diverged[index]))
 
     def runs_left(self) -> int:
         return sum(map(self.missing, range(len(self._plan.cases))))
@@ -72,8 +79,11 @@ class _Runner:
         while waiting := [index for index in batches if backlog.missing(index)]:
             index = min(waiting, key=backlog.successes)
             began = time.monotonic()
-            if self._launch(index, MEASURE, batches[index]).succeeded:
+            run = self._launch(index, self._plan.cases[index].purpose, batches[index])
+            if run.succeeded:
                 backlog.run_seconds[index] = time.monotonic() - began
+            elif run.has_diverged:
+                backlog.diverged[index].add(run.job.repeat)
             else:
                 backlog.given_up.add(index)
 
@@ -111,12 +121,35 @@ class _Runner:
                 return None
 
     def _launch(self, index: int, purpose: str, batch_size: int) -> Run:
-        job = make_job(self._plan, index, purpose, batch_size, self._store.result.runs)
+        if purpose == TRAIN:
+            job = make_training_job(self._plan, index, self._store.result, self._backlog.diverged[index])
+        else:
+            job = make_job(self._plan, index, purpose, batch_size, self._store.result.runs)
         self._listener.run_started(job, self._backlog.runs_left(), self._backlog.seconds_left())
         folder = self._store.begin_run(job)
-        outcome = cannot_fit(self._plan, job) or run_job(job, folder, self._listener.run_progressed)
-        run = self._store.end_run(folder, job, outcome)
+        if refusal := cannot_fit(self._plan, job):
+            run = self._store.end_run(folder, job, refusal)
+        elif purpose == TRAIN:
+            run = self._train(job, folder)
+        else:
+            run = self._store.end_run(folder, job, run_job(job, folder, self._listener.run_progressed))
         self._listener.run_ended(run)
         if run.outcome.code in (INTERRUPTED, "disk_full"):
             raise _Halt
+        return run
+
+    def _train(self, job: Job, folder: Path) -> Run:
+        result, kinds = self._store.result, self._plan.goals[job.case_index].logs
+        earlier = [run for run in result.runs_of(job.case_index) if run.job.repeat == job.repeat]
+        logs = Logs(kinds, training_folder(result.folder, job), self._plan.environment, self._listener.warn)
+
+        def show(ranks: list[RankState]) -> None:
+            self._listener.run_progressed(ranks)
+            history = ranks[0].history
+            if history.start and logs.is_due(len(history.epochs)):
+                logs.write(Course([*earlier, Run(folder, job, Outcome(INTERRUPTED), [], history)]))
+
+        with contextlib.closing(logs):
+            run = self._store.end_run(folder, job, run_job(job, folder, show))
+            logs.write(Course([*earlier, run]))
         return run

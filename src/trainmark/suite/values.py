@@ -60,6 +60,27 @@ def positive_number(text: str) -> float:
     return _quantity(text, {"": 1}, "Give a number above 0.")
 
 
+def number_from(lowest: float, highest: float) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        expectation = f"Give a number from {lowest:g} to {highest:g}."
+        value = 0.0 if re.fullmatch(r"0+(\.0*)?", text) else _quantity(text, {"": 1}, expectation, highest)
+        if value < lowest:
+            raise ValueError(expectation)
+        return value
+
+    return read
+
+
+def percentage(text: str) -> float:
+    return number_from(0, 100)(text.removesuffix("%").strip())
+
+
+def path(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("Give a path.")
+    return text
+
+
 def window_steps(text: str) -> int:
     if re.fullmatch(r"0+|-[0-9]+", text):
         raise ValueError("That window would be empty. Give 1 step or more.")

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from trainmark.spec.machine import Capabilities
 
 # By torchvision's names and in its shapes.
 Weights = dict[str, NDArray[np.float32]]
+State = dict[str, NDArray[Any]]
 
 
 class Reading(NamedTuple):
@@ -40,11 +41,28 @@ class Backend(Protocol):
 
     def export_weights(self) -> Weights: ...
 
+    def export_state(self) -> State:
+        """The weights, with `velocity/NAME` for each parameter and the loss scale's `loss_scale/...`."""
+
+    def load_state(self, state: State) -> None: ...
+
+    def set_learning_rate(self, rate: float) -> None: ...
+
     def resident(self, batch: Batch) -> Callable[[], None]:
         """Copies a batch to the device once. Each call of the result trains one step on it."""
 
-    def step(self, batch: Batch) -> None:
-        """May return before the device has finished, but not before it is done with `batch`."""
+    def step(self, batch: Batch, mix: float = 1.0, updates: bool = True) -> None:
+        """May return before the device has finished, but not before it is done with `batch`.
+
+        With mixup, each image keeps the share `mix` and takes the rest from the one before it. Unless it
+        `updates`, the step only adds to the gradients, and there is no all-reduce.
+        """
+
+    def share_statistics(self) -> None:
+        """Gives every rank the BatchNorm statistics of rank 0."""
+
+    def logits(self, batch: Batch) -> NDArray[np.float32]:
+        """By BatchNorm's running statistics."""
 
     def readings(self) -> list[Reading]:
         """The steps that finished since the last call, without waiting for any."""
@@ -57,6 +75,9 @@ class Backend(Protocol):
 
     def largest(self, value: int) -> int:
         """The largest of all ranks' values. It waits for the other ranks, and not for the device."""
+
+    def totals(self, values: list[float]) -> list[float]:
+        """The sums of all ranks' values, in double precision."""
 
     def awaits_peers(self) -> bool:
         """Whether only the all-reduce holds up the current step. Another thread calls this."""

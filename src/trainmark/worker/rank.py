@@ -1,75 +1,115 @@
 """One rank's life, from a job to its last event."""
 
 import os
+from dataclasses import asdict, replace
 
 from trainmark.data.decode import resizer_for
 from trainmark.data.loaders.feed import Feed, FeedSettings, Tally
-from trainmark.data.loaders.sampling import Sampler
+from trainmark.data.loaders.sampling import InOrder, Sampler
+from trainmark.data.loaders.shared import SharedLoader
 from trainmark.spec.errors import RunFailure
 from trainmark.spec.events import EventWriter
-from trainmark.spec.job import Job
+from trainmark.spec.job import EVALUATE, TRAIN, Job
 from trainmark.spec.outcome import OUT_OF_MEMORY
-from trainmark.worker.backend import Backend, import_backend
+from trainmark.worker.backend import import_backend
+from trainmark.worker.evaluation import Evaluator
 from trainmark.worker.feeds import start_feed
 from trainmark.worker.host import peak_memory_bytes
 from trainmark.worker.loop import Loop
 from trainmark.worker.monitor import monitored
 from trainmark.worker.nvml import GpuSampler
-from trainmark.worker.weights import initial_weights, weights_digest
+from trainmark.worker.weights import starting_weights, weights_digest
+from trainmark.worker.window import Timer
 
 
 def run_rank(job: Job, rank: int, events: EventWriter) -> None:
-    loader = _start_loader(job, rank)
+    validation = _start_validation(job, rank)
+    feed = _start_training_feed(job, rank)
     framework = import_backend(job.case.framework)
     try:
         backend = framework.create(job, rank)
-        _train(job, rank, backend, loader, events)
+        _work(job, rank, Loop(backend, events), feed, validation)
     except Exception as error:
         if framework.is_out_of_memory(error):
             raise RunFailure(OUT_OF_MEMORY, f"Batch {job.batch_size} does not fit in memory") from error
         if framework.is_lost_peer(error):
             raise RunFailure("lost_peer", "It lost its connection to another rank") from error
         raise
-    if loader:
-        loader.close()
+    for running in filter(None, (feed, validation)):
+        running.close()
     backend.close()
 
 
-def _start_loader(job: Job, rank: int) -> Feed | None:
-    case, data = job.case, job.case.data
-    if case.loader is None:
-        return None
-    assert job.index_path and data.fingerprint and data.images and case.decoder
-    settings = FeedSettings(
-        index_path=job.index_path,
-        fingerprint=data.fingerprint,
+def _feed_settings(job: Job, rank: int, index_path: str, fingerprint: str) -> FeedSettings:
+    case = job.case
+    assert case.decoder is not None
+    return FeedSettings(
+        index_path=index_path,
+        fingerprint=fingerprint,
         image_size=case.image_size,
         decoder=case.decoder,
         workers=case.workers,
         prefetch=case.prefetch,
         skip_bad_images=case.skip_bad_images,
         gpu=int(os.environ.get("LOCAL_RANK", rank)),
+        smallest_crop=case.recipe.smallest_crop,
     )
-    sampler = Sampler(data.images, job.batch_size, rank, case.devices, case.seed, job.data_offset)
+
+
+def _start_training_feed(job: Job, rank: int) -> Feed | None:
+    case, data = job.case, job.case.data
+    if case.loader is None or job.purpose == EVALUATE:
+        return None
+    assert job.index_path and data.fingerprint and data.images
+    sampler = Sampler(data.images, job.batch_size, rank, case.devices, job.seed, job.data_offset)
+    if job.keeping:
+        sampler.epoch_images = job.steps_per_epoch * job.optimizer_batch
+        sampler.first_step = job.keeping.resume_step * job.accumulation
+    settings = _feed_settings(job, rank, job.index_path, data.fingerprint)
     return start_feed(case.loader, case.framework, settings, sampler)
 
 
-def _train(job: Job, rank: int, backend: Backend, loader: Feed | None, events: EventWriter) -> None:
-    case, device = job.case, backend.device
-    backend.load_weights(initial_weights(case.workload, case.seed))
-    loop = Loop(job, rank, backend, loader, events)
+def _start_validation(job: Job, rank: int) -> Feed | None:
+    """Always our own loader with Pillow's pixels, so that accuracy means the same whatever trains."""
+    if (validation := job.validation) is None:
+        return None
+    settings = _feed_settings(job, rank, validation.index_path, validation.fingerprint)
+    order = InOrder(validation.images, job.batch_size, rank, job.case.devices)
+    return SharedLoader(replace(settings, decoder="pillow", is_central=True), order)
+
+
+def _work(job: Job, rank: int, loop: Loop, feed: Feed | None, validation: Feed | None) -> None:
+    case, backend, events = job.case, loop.backend, loop.events
+    backend.load_weights(starting_weights(job))
+    device, resizer = backend.device, resizer_for(case.decoder) if case.decoder else None
     gpu = GpuSampler.find(device.gpu_uuid) if device.gpu_uuid else None
-    resizer = resizer_for(case.decoder) if case.decoder else None
     events.write("ready", device=device.name, threads=device.threads, decoder=case.decoder, resizer=resizer)
     with monitored(loop, events, gpu):
-        loop.run()
-    tally = loader.tally if loader else Tally()
+        has_finished = _carry_out(job, rank, loop, feed, validation)
+    tally = feed.tally if feed else Tally()
     events.write(
         "end",
+        finished=has_finished,
         peak_memory_bytes=backend.peak_device_memory_bytes() or peak_memory_bytes(),
         weights_digest=weights_digest(case.workload, backend.export_weights()),
         first_images=loop.first_images,
         decoder_fallbacks=tally.fallbacks,
         skipped_images=tally.skipped,
-        skipped_files=tally.skipped_files,
+        skipped_files=tally.skipped_files + (validation.tally.skipped_files if validation else []),
     )
+
+
+def _carry_out(job: Job, rank: int, loop: Loop, feed: Feed | None, validation: Feed | None) -> bool:
+    if validation is None:
+        Timer(job, rank, loop, feed).run()
+        return True
+    evaluator = Evaluator(job, rank, loop, validation)
+    if job.purpose == TRAIN:
+        from trainmark.worker.training import Trainer  # it needs safetensors, which a benchmark does not
+
+        assert feed is not None
+        return Trainer(job, rank, loop, feed, evaluator).run()
+    score = evaluator.run()
+    assert score is not None
+    loop.events.write("score", **asdict(score))
+    return True

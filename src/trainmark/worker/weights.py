@@ -1,20 +1,53 @@
 """Weights in a form that no framework owns."""
 
 import hashlib
+import re
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from trainmark.spec.job import Job
+from trainmark.spec.recipe import Recipe
 from trainmark.spec.workload import Workload, initial_distribution
 from trainmark.worker.backend import Weights
 
+# What DistributedDataParallel, torch.compile and training frameworks put before the names.
+_WRAPPERS = re.compile(r"((module|_orig_mod|model)\.)*")
+_CLASSIFIER = ("fc.weight", "fc.bias")
 
-def initial_weights(workload: Workload, seed: int) -> Weights:
-    draws = np.random.default_rng(seed)
+
+def initial_weights(workload: Workload, seed: int, recipe: Recipe | None = None) -> Weights:
+    draws, recipe = np.random.default_rng(seed), recipe or Recipe()
     weights = {}
     for parameter in workload.parameters():
-        mean, deviation = map(np.float32, initial_distribution(parameter))
+        distribution = initial_distribution(parameter, recipe.initialisation, recipe.last_norm_scale)
+        mean, deviation = map(np.float32, distribution)
         weights[parameter.name] = mean + deviation * draws.standard_normal(parameter.shape, np.float32)
     return weights
+
+
+def starting_weights(job: Job) -> Weights:
+    weights = initial_weights(job.case.workload, job.seed, job.case.recipe)
+    if job.weights is None or (job.keeping and job.keeping.resume_from):
+        return weights
+    from trainmark.worker.tensorfiles import read_tensors  # it needs safetensors, which a benchmark does not
+
+    given = network_tensors(read_tensors(Path(job.weights.path))[0])
+    for name in _CLASSIFIER:
+        rows = job.weights.classifier_rows
+        given[name] = weights[name] if rows is None else given[name][rows]
+    return given
+
+
+def network_tensors(tensors: dict[str, NDArray[Any]]) -> Weights:
+    """The parameters and BatchNorm's statistics under their plain names, without an optimiser's state."""
+    return {
+        _WRAPPERS.sub("", name, count=1): values.astype(np.float32)
+        for name, values in tensors.items()
+        if "/" not in name and not name.endswith("num_batches_tracked")
+    }
 
 
 def weights_digest(workload: Workload, weights: Weights) -> str:

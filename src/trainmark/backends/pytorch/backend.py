@@ -1,10 +1,13 @@
 """The training step in PyTorch."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, distributed
 from torch.utils.dlpack import from_dlpack
 
@@ -17,7 +20,7 @@ from trainmark.backends.pytorch.optimizer import Optimizer
 from trainmark.backends.pytorch.ranks import join_ranks
 from trainmark.data.loaders.feed import Batch
 from trainmark.spec.job import Job
-from trainmark.worker.backend import Backend, Reading, Weights
+from trainmark.worker.backend import Backend, Reading, State, Weights
 
 __all__ = ["create", "create_loader", "is_lost_peer", "is_out_of_memory", "probe"]
 
@@ -34,13 +37,18 @@ class PyTorchBackend:
         self.device = hardware.describe()
 
         self._network = ResNet(case.workload, switches.get("matmul_gradients", False))
-        objective = Objective(
+        self._objective = objective = Objective(
             self._network, case.precision, case.recipe.label_smoothing, switches["channels_last"]
         ).to(hardware.device)
         self._optimizer = Optimizer(self._network, job, hardware.device)
-        self._loss: Callable[[Tensor, Tensor], Tensor] = objective
+        self._mix = torch.ones((), device=hardware.device) if case.recipe.mixup else None
+        self._loss: Callable[[Tensor, Tensor, Tensor | None], Tensor] = objective
+        self._without_all_reduce: Callable[[], contextlib.AbstractContextManager[None]] = (
+            contextlib.nullcontext
+        )
         if not self._alone:
-            self._loss = join_ranks(objective, job, rank, hardware.collectives)
+            self._loss = parallel = join_ranks(objective, job, rank, hardware.collectives)
+            self._without_all_reduce = parallel.no_sync
         if switches["compile"]:
             mode = "reduce-overhead" if switches.get("cuda_graphs") else None
             self._loss = torch.compile(self._loss, mode=mode, dynamic=False)
@@ -55,17 +63,41 @@ class PyTorchBackend:
             state[name].copy_(torch.from_numpy(values))
 
     def export_weights(self) -> Weights:
-        return {
-            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
-            for name, tensor in self._network.state_dict().items()
-            if tensor.is_floating_point()
-        }
+        state = self._network.state_dict()
+        return _on_host({name: tensor for name, tensor in state.items() if tensor.is_floating_point()})
+
+    def export_state(self) -> State:
+        return self.export_weights() | _on_host(self._optimizer.state())
+
+    def load_state(self, state: State) -> None:
+        self.load_weights({name: values for name, values in state.items() if "/" not in name})
+        self._optimizer.load_state({name: torch.from_numpy(values) for name, values in state.items()})
+
+    def set_learning_rate(self, rate: float) -> None:
+        self._optimizer.set_learning_rate(rate)
 
     def resident(self, batch: Batch) -> Callable[[], None]:
         return functools.partial(self._train, *self._upload(batch))
 
-    def step(self, batch: Batch) -> None:
-        self._train(*self._upload(batch))
+    def step(self, batch: Batch, mix: float = 1.0, updates: bool = True) -> None:
+        if self._mix is not None:
+            self._mix.fill_(mix)
+        with contextlib.nullcontext() if updates else self._without_all_reduce():
+            self._train(*self._upload(batch), updates)
+
+    def share_statistics(self) -> None:
+        if not self._alone:
+            statistics = [buffer for buffer in self._network.buffers() if buffer.is_floating_point()]
+            joined = torch.cat(statistics)
+            distributed.broadcast(joined, 0)
+            torch._foreach_copy_(statistics, joined.split([len(buffer) for buffer in statistics]))
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> NDArray[np.float32]:
+        self._network.eval()
+        logits = self._objective.logits(self._upload(batch)[0])
+        self._network.train()
+        return logits.cpu().numpy()
 
     def readings(self) -> list[Reading]:
         return self._meter.readings()
@@ -83,6 +115,12 @@ class PyTorchBackend:
         values = torch.tensor([value])
         distributed.all_reduce(values, distributed.ReduceOp.MAX)
         return int(values)
+
+    def totals(self, values: list[float]) -> list[float]:
+        sums = torch.tensor(values, dtype=torch.float64)
+        if not self._alone:
+            distributed.all_reduce(sums)
+        return sums.tolist()
 
     def awaits_peers(self) -> bool:
         return not self._alone and self._meter.past_gradients()
@@ -103,14 +141,20 @@ class PyTorchBackend:
         upload = self._hardware.upload
         return upload(from_dlpack(batch.pixels)), upload(torch.from_numpy(batch.labels))
 
-    def _train(self, pixels: Tensor, labels: Tensor) -> None:
+    def _train(self, pixels: Tensor, labels: Tensor, updates: bool = True) -> None:
         self._meter.begin()
-        self._optimizer.clear_gradients()
         if self._switches.get("cuda_graphs"):
             torch.compiler.cudagraph_mark_step_begin()
-        loss = self._loss(pixels, labels)
-        skipped = self._optimizer.minimise(loss)
+        loss = self._loss(pixels, labels, self._mix)
+        skipped = self._optimizer.minimise(loss, updates)
         self._meter.end(torch.stack([loss.detach(), skipped.reshape(())]))
+
+
+def _on_host(tensors: dict[str, Tensor]) -> State:
+    return {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+        for name, tensor in tensors.items()
+    }
 
 
 def create(job: Job, rank: int) -> Backend:

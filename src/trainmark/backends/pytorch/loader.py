@@ -14,7 +14,7 @@ from trainmark.data.loaders.feed import Batch, FeedSettings, Tally
 from trainmark.data.loaders.rows import Filled, RowFiller
 from trainmark.data.loaders.sampling import Sampler
 from trainmark.spec.errors import RunFailure
-from trainmark.spec.lifeline import die_with_parent
+from trainmark.spec.lifeline import serve_parent_to_the_end
 
 
 class _Batches(Dataset[tuple[Tensor, Filled]]):
@@ -34,7 +34,7 @@ class _Batches(Dataset[tuple[Tensor, Filled]]):
 
 
 def _start_worker(cpus: set[int], worker: int) -> None:
-    die_with_parent()
+    serve_parent_to_the_end()
     os.sched_setaffinity(0, cpus)  # OpenMP may have bound the thread that forked us to one core
 
 

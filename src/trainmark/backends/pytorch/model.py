@@ -43,7 +43,7 @@ class ResNet(nn.Module):
         self.layer1, self.layer2, self.layer3, self.layer4 = (
             nn.Sequential(*(Bottleneck(block, conv) for block in stage)) for stage in workload.stages
         )
-        self.fc = nn.Linear(workload.features, spec.CLASSES)
+        self.fc = nn.Linear(workload.features, workload.classes)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.bn1(self.conv1(images)).relu_()
@@ -68,11 +68,19 @@ class Objective(nn.Module):
         for name, levels in (("mean", spec.PIXEL_MEAN), ("deviation", spec.PIXEL_DEVIATION)):
             self.register_buffer(name, 255 * torch.tensor(levels).view(3, 1, 1), persistent=False)
 
-    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None = None) -> Tensor:
+        logits = self.logits(pixels, mix)
+        loss = functional.cross_entropy(logits, labels, label_smoothing=self._label_smoothing)
+        if mix is None:
+            return loss
+        other_loss = functional.cross_entropy(logits, labels.roll(1), label_smoothing=self._label_smoothing)
+        return other_loss.lerp(loss, mix)
+
+    def logits(self, pixels: Tensor, mix: Tensor | None = None) -> Tensor:
         images = pixels.permute(0, 3, 1, 2).contiguous(memory_format=self._layout).to(self.mean.dtype)
         images = images.sub_(self.mean).div_(self.deviation)
+        if mix is not None:
+            images = images.roll(1, 0).lerp(images, mix).contiguous(memory_format=self._layout)
         with torch.autocast(pixels.device.type, self._autocast_type, enabled=self._autocast_type is not None):
-            logits = self.network(images)
-        return functional.cross_entropy(
-            logits.to(images.dtype), labels, label_smoothing=self._label_smoothing
-        )
+            logits: Tensor = self.network(images)
+        return logits.to(images.dtype)

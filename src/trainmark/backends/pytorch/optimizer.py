@@ -1,53 +1,88 @@
-"""SGD and the loss scale. When fused, neither makes the host wait for the device."""
+"""The optimiser and the loss scale. When fused, neither makes the host wait for the device."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainmark.backends.pytorch.lars import Lars
 from trainmark.spec.job import Job
+
+_SCALE, _CLEAN_STEPS = "loss_scale/scale", "loss_scale/clean_steps"
 
 
 class Optimizer:
     def __init__(self, network: nn.Module, job: Job, device: torch.device) -> None:
-        case, recipe = job.case, job.case.recipe
-        fused = case.switches["fused_optimizer"]
-        decayed: list[Tensor] = []
-        exempt: list[Tensor] = []
-        for parameter in case.workload.parameters():
-            group = decayed if parameter.role in recipe.decayed_roles else exempt
-            group.append(network.get_parameter(parameter.name))
-        rate = recipe.learning_rate(job.global_batch)
-        groups: list[dict[str, Any]] = [
-            {"params": decayed, "weight_decay": recipe.weight_decay},
-            {"params": exempt},
-        ]
-        self._sgd = torch.optim.SGD(
-            groups,
-            lr=torch.tensor(rate, device=device) if fused else rate,
-            momentum=recipe.momentum,
-            fused=fused or None,
-        )
+        case = job.case
+        self._optimizer = _build(network, job, device)
         # Fused SGD leaves its velocities uninitialised when the loss scale skips the first step.
-        for tensor in decayed + exempt:
-            self._sgd.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
-        self._sgd.register_step_pre_hook(self._note_overflow)
+        self._velocities = {}
+        for name, tensor in network.named_parameters():
+            velocity = self._optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
+            self._velocities[f"velocity/{name}"] = velocity
+        self._optimizer.register_step_pre_hook(self._note_overflow)
 
         self._scaler = torch.GradScaler(device.type, case.loss_scale or 1, enabled=bool(case.loss_scale))
         self._static_scale = case.loss_scale if case.loss_scale_mode == "static" else None
+        self._accumulation = job.accumulation
         self._no, self._yes = torch.zeros((), device=device), torch.ones((), device=device)
         self._skipped = self._no
 
-    def clear_gradients(self) -> None:
-        self._sgd.zero_grad()
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
-    def minimise(self, loss: Tensor) -> Tensor:
+    def minimise(self, loss: Tensor, updates: bool = True) -> Tensor:
         """Returns a device scalar that is above 0 if the gradients overflowed and the step was skipped."""
-        self._scaler.scale(loss).backward()
+        self._scaler.scale(loss / self._accumulation if self._accumulation > 1 else loss).backward()
+        if not updates:
+            return self._no
         self._skipped = self._yes  # unless fused, a skipped step never reaches the hook
-        self._scaler.step(self._sgd)
+        self._scaler.step(self._optimizer)
         self._scaler.update(self._static_scale)
+        self._optimizer.zero_grad()
         return self._skipped
 
-    def _note_overflow(self, sgd: torch.optim.Optimizer, *_: Any) -> None:
-        self._skipped = getattr(sgd, "found_inf", self._no)
+    def state(self) -> dict[str, Tensor]:
+        if not (scaler := self._scaler.state_dict()):
+            return self._velocities
+        scale = {_SCALE: torch.tensor(scaler["scale"]), _CLEAN_STEPS: torch.tensor(scaler["_growth_tracker"])}
+        return self._velocities | scale
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        for name, velocity in self._velocities.items():
+            velocity.copy_(state[name])
+        if scaler := self._scaler.state_dict():
+            stored = {"scale": float(state[_SCALE]), "_growth_tracker": int(state[_CLEAN_STEPS])}
+            self._scaler.load_state_dict(scaler | stored)
+
+    def _note_overflow(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._skipped = getattr(optimizer, "found_inf", self._no)
+
+
+def _build(network: nn.Module, job: Job, device: torch.device) -> torch.optim.Optimizer:
+    recipe, fused = job.case.recipe, job.case.switches["fused_optimizer"]
+    decayed: list[Tensor] = []
+    exempt: list[Tensor] = []
+    for parameter in job.case.workload.parameters():
+        group = decayed if parameter.role in recipe.decayed_roles else exempt
+        group.append(network.get_parameter(parameter.name))
+    groups: list[dict[str, Any]] = [
+        {
+            "params": decayed,
+            "weight_decay": recipe.weight_decay,
+            "trust_coefficient": recipe.trust_coefficient,
+        },
+        {"params": exempt},
+    ]
+    groups = [group for group in groups if group["params"]]
+    rate = recipe.learning_rate(job.optimizer_batch)
+    if recipe.optimizer == "lars":
+        return Lars(groups, torch.tensor(rate, device=device), recipe.momentum)
+    return torch.optim.SGD(
+        groups,
+        lr=torch.tensor(rate, device=device) if fused else rate,
+        momentum=recipe.momentum,
+        nesterov=recipe.optimizer == "nesterov" and recipe.momentum > 0,
+        fused=fused or None,
+    )

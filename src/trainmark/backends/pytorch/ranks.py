@@ -15,7 +15,7 @@ from trainmark.spec.job import RENDEZVOUS_VARIABLE, Job
 _NO_TIMEOUT = timedelta(days=1)
 
 
-def join_ranks(module: nn.Module, job: Job, rank: int, collectives: str) -> nn.Module:
+def join_ranks(module: nn.Module, job: Job, rank: int, collectives: str) -> DistributedDataParallel:
     # OpenMP may have bound this thread to one core, and the collectives' threads would inherit that.
     bound = os.sched_getaffinity(0)
     os.sched_setaffinity(0, job.cpus(rank))

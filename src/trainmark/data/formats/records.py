@@ -24,6 +24,7 @@ class Example(NamedTuple):
 class ShardContents:
     entries: Entries = field(default_factory=Entries)  # with labels as the shard numbers them
     class_names: dict[int, str] = field(default_factory=dict)
+    counts_from_0: bool = False  # for certain
     unusable: int = 0
     first_unusable: str = ""
     cut_off: str | None = None

@@ -35,12 +35,13 @@ def scan_shards(location: Location, train: Header | None, progress: Progress) ->
     if manifest := find_manifest(root):
         header.stamps[str(root / MANIFEST_FILE)] = stamp(root / MANIFEST_FILE)
 
-    entries = Entries()
+    entries, counts_from_0 = Entries(), location.format != TFRECORD
     names: dict[int, str] = {}
     scans = map_computing(functools.partial(_scan, location.format), [root / name for name in shards])
     for shard, (file, contents) in zip(shards, scans, strict=True):
         entries.extend(contents.entries)
         names |= contents.class_names
+        counts_from_0 |= contents.counts_from_0
         header.shard_files.append(str(file))
         header.shard_ends.append(len(entries))
         header.stamps.setdefault(str(file), stamp(file))
@@ -52,7 +53,7 @@ def scan_shards(location: Location, train: Header | None, progress: Progress) ->
         raise UsageError(f"Cannot use {file_name}: {reason}. {LAYOUTS}")
 
     labels = np.frombuffer(entries.labels, np.int64)
-    if location.format == TFRECORD and labels.min() > 0:
+    if not counts_from_0 and labels.min() > 0:
         # Unless a label shows otherwise. Validation shards may lack the class that showed it.
         header.first_label = train.first_label if train and train.format == TFRECORD else tfrecord.FIRST_LABEL
     known = manifest.classes if manifest else train.classes if train else []

@@ -27,7 +27,7 @@ _KEYS = {
     b"image/class/synset": ("class", _BYTES_LIST),
     b"image/filename": ("name", _BYTES_LIST),
     b"image": ("image", _BYTES_LIST),
-    b"label": ("label", _INT64_LIST),
+    b"label": ("label from 0", _INT64_LIST),
     b"file_name": ("name", _BYTES_LIST),
 }
 
@@ -80,10 +80,13 @@ def write(file: BinaryIO, examples: Iterable[Example]) -> None:
             b"image/encoded": example.content,
         }
         entries = (delimited(1, key) + delimited(2, _feature(value)) for key, value in features.items())
-        record = delimited(1, b"".join(delimited(1, entry) for entry in entries))
-        file.write(_HEAD.pack(len(record), _checksum(struct.pack("<Q", len(record)))))
-        file.write(record)
-        file.write(_CHECKSUM.pack(_checksum(record)))
+        write_record(file, delimited(1, b"".join(delimited(1, entry) for entry in entries)))
+
+
+def write_record(file: BinaryIO, record: bytes) -> None:
+    file.write(_HEAD.pack(len(record), _checksum(struct.pack("<Q", len(record)))))
+    file.write(record)
+    file.write(_CHECKSUM.pack(_checksum(record)))
 
 
 def _feature(value: bytes | int) -> bytes:
@@ -118,9 +121,11 @@ def _take(buffer: Buffer, record: Span, number: int, contents: ShardContents) ->
 
     try:
         values = dict(_first_values(buffer, record))
-        label = read_varint(buffer, values["label"][0])[0] if "label" in values else None
+        stored = values.get("label") or values.get("label from 0")
+        label = read_varint(buffer, stored[0])[0] if stored else None
     except (ValueError, IndexError):
         values, label = {}, None
+    contents.counts_from_0 |= "label from 0" in values and "label" not in values
     image = values.get("image")
     contents.add(text("name") or f"record {number}", label, image and (image[0], image[1] - image[0]))
     if label is not None and label not in contents.class_names and text("class"):

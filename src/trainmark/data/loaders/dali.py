@@ -17,7 +17,7 @@ from trainmark.data.limits import check_pixels
 from trainmark.data.loaders.feed import Batch, FeedSettings, Tally, use_image
 from trainmark.data.loaders.sampling import Sampler
 from trainmark.spec.errors import RunFailure
-from trainmark.spec.lifeline import die_with_parent
+from trainmark.spec.lifeline import serve_parent_to_the_end
 
 # A GPU reads a batch some steps after the host has moved on, and DALI reuses one that nobody holds.
 _HELD_GPU_BATCHES = 8
@@ -34,7 +34,7 @@ class _Reader:
 
     @functools.cached_property
     def _index(self) -> Index:
-        die_with_parent()
+        serve_parent_to_the_end()
         return self._settings.open_index()
 
     def __call__(self, step: int) -> list[list[Any]]:
@@ -49,7 +49,7 @@ class _Reader:
             )
         except RunFailure:  # raised now, it would fail batches that come before this one
             served, (content, size, fell_back) = _FAILED, _for_dali(b"P6 1 1 255 RGB")
-        crop = random_crop(*size, seed)
+        crop = random_crop(*size, seed, self._settings.smallest_crop)
         return (
             np.frombuffer(content, np.uint8),
             np.array([crop.left, crop.top], np.int32),

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from trainmark.data.index import Index
 from trainmark.data.limits import BadImage
 from trainmark.spec.errors import RunFailure
+from trainmark.spec.workload import CROP_AREA
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ class FeedSettings:
     prefetch: int
     skip_bad_images: bool = False
     gpu: int = 0
+    smallest_crop: float = CROP_AREA[0]
+    is_central: bool = False  # validation's crop, which only our own loader makes
 
     def open_index(self) -> Index:
         try:

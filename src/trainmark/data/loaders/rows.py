@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from trainmark.data.augment import random_crop
-from trainmark.data.decode import Decoder, Pixels
+from trainmark.data.decode import Decoder, Pixels, centre_into
 from trainmark.data.loaders.feed import FeedSettings, use_image
 from trainmark.spec.errors import RunFailure
 
@@ -20,7 +20,7 @@ class Filled(NamedTuple):
 class RowFiller:
     def __init__(self, settings: FeedSettings, reads_ahead: bool) -> None:
         self._index, self._decoder = settings.open_index(), Decoder(settings.decoder)
-        self._may_skip, self._reads_ahead = settings.skip_bad_images, reads_ahead
+        self._settings, self._reads_ahead = settings, reads_ahead
 
     def fill(self, rows: Pixels, images: list[int], first_seed: int) -> Filled:
         index, served = self._index, []
@@ -29,10 +29,16 @@ class RowFiller:
             index.advise(image, os.POSIX_FADV_WILLNEED)
         try:
             for seed, (row, image) in enumerate(zip(rows, images, strict=True), first_seed):
-                choose_crop = functools.partial(random_crop, seed=seed)
-                decode = functools.partial(self._decoder.crop_into, row, choose_crop=choose_crop)
-                served.append(use_image(index, image, seed, self._may_skip, decode)[0])
+                decode = functools.partial(self._decode, row, seed)
+                served.append(use_image(index, image, seed, self._settings.skip_bad_images, decode)[0])
         except RunFailure as failure:
             return Filled([], 0, [], str(failure))
         skipped = [index.describe(image) for image, used in zip(images, served, strict=True) if image != used]
         return Filled(served, self._decoder.fallbacks, skipped)
+
+    def _decode(self, row: Pixels, seed: int, content: bytes) -> None:
+        if self._settings.is_central:
+            centre_into(row, content)
+        else:
+            choose_crop = functools.partial(random_crop, seed=seed, smallest=self._settings.smallest_crop)
+            self._decoder.crop_into(row, content, choose_crop)

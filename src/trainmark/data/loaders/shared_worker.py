@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 
 from trainmark.data.loaders.ring import Setup, Task, map_ring
 from trainmark.data.loaders.rows import RowFiller
-from trainmark.spec.lifeline import die_with_parent
+from trainmark.spec.lifeline import serve_parent_to_the_end
 
 
 def _serve(loader: Connection) -> None:
@@ -20,6 +20,6 @@ def _serve(loader: Connection) -> None:
 
 
 if __name__ == "__main__":
-    die_with_parent()
+    serve_parent_to_the_end()
     with contextlib.suppress(EOFError, ConnectionError):
         _serve(Connection(int(sys.argv[1])))

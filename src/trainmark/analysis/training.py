@@ -1,0 +1,131 @@
+"""The figures of whole training runs."""
+
+import itertools
+import math
+import statistics
+from dataclasses import dataclass
+
+from trainmark.results.record import Run
+from trainmark.spec.dataset import Finding
+from trainmark.spec.history import Epoch, Stretch, best_epoch, first_at_target
+from trainmark.spec.recipe import Training
+from trainmark.spec.units import counted
+
+
+@dataclass(frozen=True)
+class Course:
+    """One seed's training, over as many launches as that took. Figures are for one that succeeded."""
+
+    launches: list[Run]
+
+    @property
+    def run(self) -> Run:
+        return self.launches[-1]
+
+    @property
+    def training(self) -> Training:
+        assert self.run.job.case.training is not None
+        return self.run.job.case.training
+
+    @property
+    def epochs(self) -> list[Epoch]:
+        return next((run.history.epochs for run in reversed(self.launches) if run.history.start), [])
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        """Without those that an interruption undid."""
+        kept: list[Stretch] = []
+        for run in self.launches:
+            if start := run.history.start:
+                first = start.step * run.job.accumulation
+                kept = [stretch for stretch in kept if stretch.batch <= first] + run.history.stretches
+        return kept
+
+    @property
+    def at_target(self) -> Epoch | None:
+        return first_at_target(self.epochs, self.training.target)
+
+    @property
+    def time_to_target_s(self) -> float | None:
+        return self.at_target.clock_s if self.at_target and not self.training.weights_digest else None
+
+    @property
+    def best(self) -> Epoch:
+        return best_epoch(self.epochs)
+
+    @property
+    def images(self) -> int:
+        return sum(epoch.effort.images for epoch in self.epochs)
+
+    @property
+    def training_s(self) -> float:
+        return sum(epoch.effort.seconds for epoch in self.epochs)
+
+    @property
+    def images_per_second(self) -> float:
+        return self.images / self.training_s
+
+    @property
+    def data_wait_share(self) -> float:
+        return sum(epoch.effort.wait_s for epoch in self.epochs) / self.training_s
+
+    @property
+    def compute_images_per_second(self) -> float:
+        return self.images_per_second / (1 - self.data_wait_share)
+
+    @property
+    def skipped_images(self) -> int:
+        return sum(epoch.effort.skipped_images + epoch.score.skipped_images for epoch in self.epochs)
+
+    @property
+    def skipped_steps(self) -> int:
+        return sum(epoch.effort.skipped_steps for epoch in self.epochs)
+
+    @property
+    def resumed_at_steps(self) -> list[int]:
+        """Launches before the first that trained do not count."""
+        since = list(itertools.dropwhile(lambda run: not run.history.start, self.launches))
+        return [run.job.keeping.resume_step for run in since[1:] if run.job.keeping]
+
+    @property
+    def damaged_checkpoints(self) -> list[str]:
+        named = (
+            name for run in self.launches if run.job.keeping for name in run.job.keeping.damaged_checkpoints
+        )
+        return list(dict.fromkeys(named))
+
+
+def courses_of(launches: list[Run]) -> list[Course]:
+    repeats = sorted({run.job.repeat for run in launches})
+    return [Course([run for run in launches if run.job.repeat == repeat]) for repeat in repeats]
+
+
+def median_time_to_target_s(courses: list[Course]) -> float | None:
+    """A run that missed the target or diverged counts as the slowest, or it would make a case look faster."""
+    times = [course.time_to_target_s or math.inf for course in courses if course.run.succeeded]
+    median = statistics.median(times + [math.inf for course in courses if course.run.has_diverged])
+    return median if math.isfinite(median) else None
+
+
+def training_doubts(courses: list[Course]) -> list[Finding]:
+    """Of runs that succeeded. docs/training.md lists the codes."""
+    training, doubts = courses[0].training, []
+    if missed := [course for course in courses if not course.at_target]:
+        best = max(course.best.score.top1 for course in missed)
+        share = f" in {len(missed)} of {len(courses)} runs" if len(courses) > 1 else ""
+        cause = f"Target not reached{share}: the best top-1 was {best:.2f}%, not {training.target:g}%."
+        doubts.append(Finding("target_not_reached", cause, "Train for more --epochs, or check the data."))
+    if training.schedule.warmup_epochs >= training.schedule.epochs:
+        cause = "The run was no longer than its warm-up, so the rate never fell."
+        doubts.append(Finding("only_warmup", cause, "Lower --warmup-epochs."))
+    if training.weights_digest:
+        cause = f"Training started from {training.weights}, so it has no valid time to train."
+        doubts.append(Finding("not_from_scratch", cause, "Remove --weights to measure one."))
+    if resumes := sum(len(course.resumed_at_steps) for course in courses):
+        cause = f"Training was interrupted and resumed {counted(resumes, 'time')}."
+        remedy = "Its times leave out the pauses and the lost steps. For a time to publish, run it whole."
+        doubts.append(Finding("interrupted", cause, remedy))
+    if damaged := [name for course in courses for name in course.damaged_checkpoints]:
+        cause = f"{damaged[0]}. The checkpoint before it was used."
+        doubts.append(Finding("damaged_checkpoint", cause, "Check the disk."))
+    return doubts + (training.validation.check.warnings if training.validation.check else [])

@@ -1,0 +1,92 @@
+"""`trainmark eval`."""
+
+import argparse
+import sys
+from dataclasses import asdict
+
+from trainmark.cli.output import EXIT_OK, print_json, print_note, print_result
+from trainmark.cli.parser import Commands, given_axes
+from trainmark.spec.errors import UsageError
+from trainmark.suite.settings import SETTINGS
+
+# By setting, what it means here if that differs.
+_SETTINGS = {
+    "devices": "how many share the images (default: all GPUs, or 1)",
+    "precision": "default: fp32",
+    "batch_size": "per device",
+    "image_size": "the side of the central crop (default: what the weights were trained at, or 224)",
+    "framework": "the framework that computes",
+    "device_type": None,
+    "cores_per_device": None,
+    "profile": None,
+    "workers": None,
+    "skip_bad_images": "leave out a bad image, and count it",
+    "memory_budget": None,
+    "hang_timeout": None,
+}
+
+
+def add_to(commands: Commands) -> None:
+    summary = "score weights: top-1 and top-5 accuracy"
+    parser = commands.add_parser(
+        "eval",
+        help=summary,
+        usage="trainmark eval --data PATH --weights FILE|hf:NAME [options]",
+        description=f"{summary.capitalize()}.",
+    )
+    parser.add_argument(
+        "--data", required=True, metavar="PATH", help="labelled images; of a root, its validation split"
+    )
+    parser.add_argument(
+        "--weights",
+        required=True,
+        metavar="FILE|hf:NAME",
+        help="a checkpoint, a state dict, or a Hugging Face model",
+    )
+    parser.add_json_flag()
+    words = {name: text for name, text in _SETTINGS.items() if text}
+    parser.add_settings("settings", map(SETTINGS.__getitem__, _SETTINGS), words)
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from trainmark.cli.progress import scoring_display
+    from trainmark.report.labels import describe_data, varying_settings
+    from trainmark.report.layout import table
+    from trainmark.suite.matrix import expand
+    from trainmark.suite.scoring import plan_scoring, score
+
+    requests = expand([], given_axes(options, map(SETTINGS.__getitem__, _SETTINGS)))
+    if sys.platform != "linux":
+        raise UsageError("Weights are scored on Linux only. trainmark report works anywhere.")
+    weights, jobs = plan_scoring(requests, options.data, options.weights, print_note)
+    with scoring_display() as show:
+        rows = [score(job, show) for job in jobs]
+
+    data = rows[0].case.data
+    if options.json:
+        settings = ("framework", "devices", "precision", "batch_size", "image_size")
+        cases = [asdict(row.score) | {name: getattr(row.case, name) for name in settings} for row in rows]
+        about = {"weights": options.weights, "weights_digest": weights.digest, "data": asdict(data)}
+        print_json(cases[0] | about | {"cases": cases})
+        return EXIT_OK
+
+    def share(percent: float, images: int) -> str:
+        return f"{percent:.2f}% ({round(percent * images / 100):,})"
+
+    columns = varying_settings([row.case for row in rows]) | {
+        "devices": [str(row.case.devices) for row in rows],
+        "precision": [row.case.precision for row in rows],
+        "px": [str(row.case.image_size) for row in rows],
+        "images": [f"{row.score.images:,}" for row in rows],
+        "top-1": [share(row.score.top1, row.score.images) for row in rows],
+        "top-5": [share(row.score.top5, row.score.images) for row in rows],
+    }
+    if any(row.score.skipped_images for row in rows):
+        columns["skipped"] = [f"{row.score.skipped_images:,}" for row in rows]
+    heading = [
+        f"Weights   {options.weights} ({len(weights.classes):,} classes)",
+        f"Data      {describe_data(data)}",
+    ]
+    print_result("\n".join([*heading, "", *table(columns)]))
+    return EXIT_OK

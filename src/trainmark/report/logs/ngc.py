@@ -1,0 +1,124 @@
+"""The `DLL` lines and `raport.json` of NVIDIA's PyTorch examples. Their epochs count from 0."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from trainmark.report.logs.story import Story
+from trainmark.spec.history import Epoch, best_epoch
+
+# By metric, its format and unit.
+_METRICS = {
+    "train.loss": (".5f", ""),
+    "train.compute_ips": (".2f", "images/s"),
+    "train.total_ips": (".2f", "images/s"),
+    "train.lr": (".6g", ""),
+    "val.top1": (".2f", "%"),
+    "val.top5": (".2f", "%"),
+    "val.loss": (".5f", ""),
+    "val.total_ips": (".2f", "images/s"),
+}
+
+
+class _Entry(NamedTuple):
+    clock_s: float
+    step: str | list[int]
+    data: dict[str, Any]
+
+
+def dll_lines(story: Story) -> Iterator[str]:
+    for clock_s, step, data in _entries(story):
+        places = [f"{name}: {number} " for name, number in zip(("Epoch", "Iteration"), step, strict=False)]
+        place = step if isinstance(step, str) else "".join(places) or "Summary:"
+        values = (_worded(name, value) for name, value in data.items())
+        yield f"DLL {_date(story.started_at + clock_s)} - {place} {' '.join(values)}"
+
+
+def raport_lines(story: Story) -> Iterator[str]:
+    def line(clock_s: float, **fields: Any) -> str:
+        moment = story.started_at + clock_s
+        times = {"timestamp": f"{moment:.6f}", "datetime": _date(moment), "elapsedtime": f"{clock_s:.6f}"}
+        return f"DLLL {json.dumps(times | fields)}"
+
+    for clock_s, step, data in _entries(story):
+        yield line(clock_s, type="LOG", step=step, data=data)
+        for metric, (form, unit) in _METRICS.items() if step == "PARAMETER" else ():
+            metadata = {"format": f":{form}"} | ({"unit": unit} if unit else {})
+            yield line(clock_s, type="METADATA", metric=metric, metadata=metadata)
+
+
+def _entries(story: Story) -> Iterator[_Entry]:
+    job, entries = story.job, []
+    yield _Entry(0.0, "PARAMETER", _parameters(story))
+    for stretch in story.stretches:
+        epoch, before = divmod(stretch.batch - 1, job.steps_per_epoch * job.accumulation)
+        figures = _training(stretch.loss, stretch.batches * job.global_batch, stretch.step_s, stretch.wait_s)
+        entries.append(
+            _Entry(stretch.clock_s, [epoch, before + 1], figures | {"train.lr": stretch.learning_rate})
+        )
+    for each in story.epochs:
+        figures = _training(each.effort.loss, each.effort.images, each.effort.seconds, each.effort.wait_s)
+        entries.append(_Entry(each.clock_s, [each.epoch - 1], figures | _validation(each)))
+    yield from sorted(entries, key=lambda entry: entry.clock_s)
+    if story.has_finished:
+        efforts, last = [each.effort for each in story.epochs], story.epochs[-1]
+        sums = (sum(getattr(effort, name) for effort in efforts) for name in ("images", "seconds", "wait_s"))
+        yield _Entry(
+            last.clock_s, [], _training(last.effort.loss, *sums) | _validation(best_epoch(story.epochs))
+        )
+
+
+def _training(loss: float, images: float, seconds: float, wait_s: float) -> dict[str, Any]:
+    return {
+        "train.loss": loss,
+        "train.compute_ips": images / (seconds - wait_s),
+        "train.total_ips": images / seconds,
+    }
+
+
+def _validation(epoch: Epoch) -> dict[str, Any]:
+    score = epoch.score
+    rate = score.images / epoch.evaluation_s
+    return {"val.top1": score.top1, "val.top5": score.top5, "val.loss": score.loss, "val.total_ips": rate}
+
+
+def _parameters(story: Story) -> dict[str, Any]:
+    job, case, schedule = story.job, story.job.case, story.training.schedule
+    return {
+        "data": case.data.path,
+        "data_backend": case.loader,
+        "arch": case.model,
+        "num_classes": case.classes,
+        "image_size": case.image_size,
+        "workers": case.workers,
+        "epochs": schedule.epochs,
+        "batch_size": job.batch_size,
+        "optimizer_batch_size": job.optimizer_batch,
+        "lr": case.recipe.learning_rate(job.optimizer_batch),
+        "lr_schedule": schedule.shape,
+        "warmup": schedule.warmup_epochs,
+        "label_smoothing": case.recipe.label_smoothing,
+        "mixup": case.recipe.mixup,
+        "momentum": case.recipe.momentum,
+        "weight_decay": case.recipe.weight_decay,
+        "nesterov": case.recipe.optimizer == "nesterov",
+        "pretrained_weights": story.training.weights,
+        "amp": case.precision in ("fp16", "bf16"),
+        "precision": case.precision,
+        "memory_format": "nhwc" if case.switches["channels_last"] else "nchw",
+        "seed": job.seed,
+        "distributed": case.devices > 1,
+        "world_size": case.devices,
+        "interruptions": story.interruptions,
+    }
+
+
+def _worded(name: str, value: Any) -> str:
+    form, unit = _METRICS.get(name, ("", ""))
+    text = "None" if value is None else format(value, form)
+    return f"{name} : {' '.join(text.splitlines())} {unit}"
+
+
+def _date(moment: float) -> str:
+    return datetime.fromtimestamp(moment).isoformat(" ", "microseconds")

@@ -1,0 +1,33 @@
+"""What every log is written from."""
+
+from dataclasses import dataclass
+
+from trainmark.spec.history import Epoch, Stretch, first_at_target
+from trainmark.spec.job import Job
+from trainmark.spec.machine import Environment
+from trainmark.spec.recipe import Training
+
+
+@dataclass(frozen=True)
+class Story:
+    """A training run so far. A log's times are `started_at` plus the run's own clock."""
+
+    job: Job
+    training: Training
+    environment: Environment
+    started_at: float
+    epochs: list[Epoch]
+    stretches: list[Stretch]
+    interruptions: int
+    has_finished: bool
+
+    @property
+    def at_target(self) -> Epoch | None:
+        """None also for a run from given weights, which has no time to train."""
+        return None if self.training.weights_digest else first_at_target(self.epochs, self.training.target)
+
+    @property
+    def images_per_second(self) -> float:
+        return sum(each.effort.images for each in self.epochs) / sum(
+            each.effort.seconds for each in self.epochs
+        )

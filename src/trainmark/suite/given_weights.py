@@ -1,0 +1,146 @@
+"""From the `weights` setting to a checked safetensors file."""
+
+import hashlib
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trainmark.data import imagenet
+from trainmark.data.cache import cache_error, cache_folder
+from trainmark.spec.errors import UsageError
+from trainmark.spec.workload import CLASSES, STANDARD_MODEL, WORKLOADS
+from trainmark.suite.settings import is_path
+from trainmark.worker.backend import Weights
+from trainmark.worker.tensorfiles import MAX_FILE_BYTES, DamagedFile, ForeignType, checksum, read_tensors
+from trainmark.worker.weights import network_tensors
+
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+_KINDS = "Give a trainmark checkpoint, a state dict of torchvision's resnet50, or hf:timm/resnet50.a1_in1k."
+
+
+@dataclass(frozen=True)
+class CheckedWeights:
+    path: Path
+    digest: str
+    model: str
+    classes: list[str]  # by output; numbers where the file does not say
+    image_size: int | None
+
+
+def find_weights(setting: str) -> CheckedWeights:
+    path = _download(setting[3:]) if setting.lower().startswith("hf:") else _local(setting)
+    try:
+        if not _is_safetensors(path):
+            path = _converted(path)
+        try:
+            tensors, notes = read_tensors(path)
+        except ForeignType:
+            path = _converted(path)
+            tensors, notes = read_tensors(path)
+    except DamagedFile as error:
+        raise UsageError(f"Cannot use {setting}: {error}. {_KINDS}") from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {setting}: {error.strerror}. Check its permissions.") from error
+    weights = network_tensors(tensors)
+    model, outputs = _recognise(weights, setting)
+    if not all(np.isfinite(values).all() for values in weights.values()):
+        raise UsageError(f"{setting} has weights that are not finite. Use an earlier checkpoint.")
+    unnamed = sorted(imagenet.devkit_synsets()) if outputs == CLASSES else list(map(str, range(outputs)))
+    return CheckedWeights(
+        path,
+        checksum(weights)[:16],
+        model,
+        notes.classes if notes else unnamed,
+        notes.image_size if notes else None,
+    )
+
+
+def _local(setting: str) -> Path:
+    if not is_path(setting):
+        raise UsageError(f"The weights {setting} do not exist. {_KINDS}")
+    path = Path(setting).expanduser().absolute()
+    if path.is_dir():
+        inside = [
+            *path.glob("best.safetensors"),
+            *path.glob("training/*/best.safetensors"),
+            *path.glob(_HUB_FILES[0]),
+        ]
+        if len(inside) != 1:
+            example = f", such as {min(inside)}" if inside else ""
+            raise UsageError(f"{setting} is a folder. Name one file of weights{example}.")
+        path = inside[0]
+    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+        raise UsageError(f"{setting} is no file within the limit of {MAX_FILE_BYTES >> 30} GiB. {_KINDS}")
+    return path
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    repository, _, revision = name.partition("@")
+    for file in _HUB_FILES:
+        try:
+            return Path(hf_hub_download(repository, file, revision=revision or None))
+        except Exception as error:  # the client lets its HTTP library's own errors through
+            is_absent = isinstance(error, errors.EntryNotFoundError)
+            if file == _HUB_FILES[-1] or not is_absent or isinstance(error, errors.LocalEntryNotFoundError):
+                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                raise UsageError(
+                    f"Cannot get {name[:200]} from Hugging Face ({reason[:300]}). "
+                    "Check the name and the network, or download the file and name that."
+                ) from error
+    raise AssertionError
+
+
+def _is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+def _converted(path: Path) -> Path:
+    """Only PyTorch reads its pickles, and the harness imports no framework."""
+    with path.open("rb") as file:
+        copy = (
+            cache_folder()
+            / "weights-1"
+            / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}.safetensors"
+        )
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise cache_error(error) from error
+    command = [sys.executable, "-P", "-m", "trainmark.backends.pytorch.state_dicts", str(path), str(copy)]
+    finished = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    if finished.returncode:
+        raise DamagedFile(finished.stderr.strip().rpartition("\n")[2] or "PyTorch cannot load it")
+    return copy
+
+
+def _recognise(weights: Weights, setting: str) -> tuple[str, int]:
+    """The model, and its outputs."""
+    shapes = {name: values.shape for name, values in weights.items()}
+    outputs = next(iter(shapes.get("fc.weight", ())), CLASSES)
+    expected = {}
+    for model, workload in WORKLOADS.items():
+        expected[model] = {
+            each.name: each.shape for each in replace(workload, classes=outputs).parameters()
+        } | {
+            f"{layer.norm_name}.running_{kind}": (layer.outputs,)
+            for layer, _ in workload.layers()
+            for kind in ("mean", "var")
+        }
+        if expected[model] == shapes and outputs:
+            return model, outputs
+    standard = expected[STANDARD_MODEL]
+    name = next(
+        name
+        for name in (*standard, *shapes, "fc.weight")
+        if standard.get(name) != shapes.get(name) or not outputs
+    )
+    problem = (
+        "is missing" if name not in shapes else "has another shape" if name in standard else "is not expected"
+    )
+    raise UsageError(f"{setting} is not ResNet-50 v1.5: {name[:100]} {problem}. {_KINDS}")

@@ -1,0 +1,76 @@
+"""Scoring given weights on a data set."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainmark.launch.probing import probe_environment
+from trainmark.launch.supervisor import run_job
+from trainmark.launch.watch import RankState
+from trainmark.spec.errors import CheckFailure, UsageError
+from trainmark.spec.events import EventReader, events_path
+from trainmark.spec.files import from_json, write_record
+from trainmark.spec.history import Score
+from trainmark.spec.job import EVALUATE, JOB_FILE, Case, GivenWeights, Job
+from trainmark.spec.outcome import INTERRUPTED, OK
+from trainmark.spec.workload import STANDARD_IMAGE_SIZE
+from trainmark.suite.class_maps import outputs_for
+from trainmark.suite.datasets import describe_split, find_validation
+from trainmark.suite.given_weights import CheckedWeights, find_weights
+from trainmark.suite.jobs import make_job
+from trainmark.suite.matrix import Request
+from trainmark.suite.planning import plan_for
+from trainmark.suite.training_inputs import validation_of
+from trainmark.suite.values import LARGEST_BATCH
+
+# A score should not depend on the device, and there is no training step to compile.
+_DEFAULTS = {"framework": "pytorch", "precision": "fp32", "compile": False}
+
+
+@dataclass(frozen=True)
+class Scored:
+    case: Case
+    score: Score
+
+
+def plan_scoring(
+    requests: list[Request], data: str, weights_name: str, announce: Callable[[str], None]
+) -> tuple[CheckedWeights, list[Job]]:
+    if any(request.get("batch_size") == LARGEST_BATCH for request in requests):
+        raise UsageError("A score does not depend on the batch. Give --batch-size a number, or remove it.")
+    checked, split = find_validation(data, bool(requests[0].get("skip_bad_images")), False, announce)
+    weights = find_weights(weights_name)
+    validation = validation_of(split, outputs_for(split.index, weights.classes, weights_name))
+    given = GivenWeights(str(weights.path), list(range(len(weights.classes))))
+
+    settled = {"data": data, "model": weights.model, "image_size": weights.image_size or STANDARD_IMAGE_SIZE}
+    requests = [_DEFAULTS | settled | request for request in requests]
+    environment = probe_environment(requests[0]["framework"])
+    on_gpus = environment.framework.gpus and requests[0].get("device_type") != "cpu"
+    requests = [
+        {"devices": len(environment.framework.gpus) if on_gpus else 1} | request for request in requests
+    ]
+    plan = plan_for(requests, {data: describe_split("folder", checked, split)}, environment)
+    plan.cases[:] = [replace(case, classes=len(weights.classes), decoder="pillow") for case in plan.cases]
+    jobs = [
+        make_job(plan, index, EVALUATE, case.batch_size or 1, []) for index, case in enumerate(plan.cases)
+    ]
+    return weights, [replace(job, validation=validation, weights=given) for job in jobs]
+
+
+def score(job: Job, show: Callable[[list[RankState]], None]) -> Scored:
+    with tempfile.TemporaryDirectory(prefix="trainmark-eval-") as name:
+        folder = Path(name)
+        write_record(folder / JOB_FILE, job)
+        outcome = run_job(job, folder, show)
+        if outcome.code == INTERRUPTED:
+            raise KeyboardInterrupt
+        if outcome.status != OK:
+            kept = tempfile.mkdtemp(prefix="trainmark-eval-")
+            folder.rename(kept)
+            raise CheckFailure(f"{outcome.message} The logs are in {kept}")
+        [event] = [
+            each for each in EventReader(events_path(folder, 0)).new_events() if each["event"] == "score"
+        ]
+    return Scored(job.case, from_json(Score, event))

@@ -1,0 +1,84 @@
+"""A training run's folder: its last two checkpoints, and its best and last weights."""
+
+import hashlib
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trainmark.spec.errors import UsageError
+from trainmark.spec.history import Position
+from trainmark.spec.job import Case
+from trainmark.worker.backend import Weights
+from trainmark.worker.tensorfiles import DamagedFile, Notes, Tensors, read_tensors, write_tensors
+
+BEST, LAST = "best.safetensors", "last.safetensors"
+
+
+class Found(NamedTuple):
+    path: Path | None
+    step: int
+    damaged: list[str]  # the newer ones that were passed over, each with its reason
+
+
+class Keeper:
+    def __init__(self, folder: Path, notes: Notes, resumed_from: Path | None) -> None:
+        self._folder, self._notes = folder, notes
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in _checkpoints(folder):
+            if resumed_from and path > resumed_from:  # it was passed over
+                path.rename(path.with_suffix(".damaged"))
+        for leftover in folder.glob(".*.safetensors.*.partial"):
+            leftover.unlink()
+
+    def save(self, state: Tensors, position: Position) -> None:
+        """The one before it stays too, in case this one is found damaged."""
+        path = self._folder / f"checkpoint-{position.step:09}.safetensors"
+        write_tensors(path, state, replace(self._notes, position=position))
+        for older in _checkpoints(self._folder)[:-2]:
+            older.unlink()
+
+    def export(self, name: str, weights: Weights) -> None:
+        """With exactly the keys of torchvision's and timm's state dicts."""
+        norms = [key.removesuffix("running_mean") for key in weights if key.endswith("running_mean")]
+        counters = {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}
+        write_tensors(self._folder / name, {**weights, **counters}, self._notes)
+
+
+def run_digest(case: Case, seed: int) -> str:
+    assert case.training is not None
+    training = case.training
+    identity = [
+        [case.model, case.image_size, case.batch_size, case.precision, asdict(case.recipe), seed],
+        [asdict(training.schedule), training.optimizer_batch_size, training.weights_digest],
+        [case.data.fingerprint, training.validation.fingerprint],
+    ]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+
+def find_checkpoint(folder: Path, run: str) -> Found:
+    """The newest sound one."""
+    damaged = []
+    for path in reversed(_checkpoints(folder)):
+        try:
+            notes = read_tensors(path)[1]
+            if notes is None or notes.position is None:
+                raise DamagedFile("it holds no checkpoint")
+        except DamagedFile as error:
+            damaged.append(f"{path} is damaged: {error}")
+            continue
+        if notes.run != run:
+            raise UsageError(f"{path} is of another recipe, data set or seed. Move it out of {folder}.")
+        return Found(path, notes.position.step, damaged)
+    if damaged:
+        raise UsageError(
+            f"{'. '.join(damaged)}. There is no sound checkpoint. Restore one, or delete them to start over."
+        )
+    return Found(None, 0, [])
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    """The oldest first, and no copy that the user has renamed."""
+    return sorted(folder.glob(f"checkpoint-{'[0-9]' * 9}.safetensors"))
