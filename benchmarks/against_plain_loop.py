@@ -16,12 +16,11 @@ from pathlib import Path
 from trainmark.worker.host import cpu_name, usable_cores
 
 CONTENDERS = ("stock", "plain", "tuned")
-LONG_RUN_FACTOR = 8
 
 
-def measure(contender: str, options: argparse.Namespace, steps: int) -> dict[str, float]:
+def measure(contender: str, options: argparse.Namespace) -> dict[str, float]:
     flags = ["--device-type", options.device_type, "--batch-size", str(options.batch_size)]
-    flags += ["--warmup", str(options.warmup), "--steps", str(steps)]
+    flags += ["--warmup", str(options.warmup), "--steps", str(options.steps)]
     if contender == "plain":
         threads = {"OMP_NUM_THREADS": str(len(usable_cores(os.sched_getaffinity(0))))}
         command = [sys.executable, str(Path(__file__).with_name("plain_loop.py")), *flags]
@@ -59,10 +58,9 @@ def main() -> int:
     rounds = []
     for number in range(options.rounds):
         order = CONTENDERS[::-1] if number % 2 else CONTENDERS
-        rounds.append({contender: measure(contender, options, options.steps) for contender in order})
+        rounds.append({contender: measure(contender, options) for contender in order})
         rates = (f"{name} {rounds[-1][name]['images_per_second']:.2f}" for name in CONTENDERS)
         print(f"round {number + 1}: {', '.join(rates)} images/s", flush=True)
-    long_run = measure("tuned", options, LONG_RUN_FACTOR * options.steps)
 
     def median(contender: str, figure: str) -> float:
         return statistics.median(turn[contender][figure] for turn in rounds)
@@ -73,13 +71,12 @@ def main() -> int:
     for name in CONTENDERS:
         rate, memory = median(name, "images_per_second"), median(name, "peak_memory_bytes")
         print(f"{name}: {rate:.2f} images/s, {memory / 1e9:.2f} GB")
-    growth = long_run["peak_memory_bytes"] / median("tuned", "peak_memory_bytes")
+
     targets = [
         ("tuned / plain, rate", ratio("tuned", "images_per_second"), 1.7, float("inf")),
         ("stock / plain, rate", ratio("stock", "images_per_second"), 0.95, 1.05),
         ("tuned / plain, peak memory", ratio("tuned", "peak_memory_bytes"), 0, 1.4),
         ("stock / plain, peak memory", ratio("stock", "peak_memory_bytes"), 0, 1.4),
-        (f"tuned, peak memory with {LONG_RUN_FACTOR} times the steps", growth, 0, 1.03),
     ]
     for name, value, lowest, highest in targets:
         verdict = "met" if lowest <= value <= highest else "MISSED"

@@ -183,7 +183,8 @@ def test_tensorboard_reads_our_events(first_run):
 def test_ngcs_lines_and_raport_tell_the_same_run(first_run):
     folder = Path(first_run["weights_folder"])
     lines = (folder / "dll.log").read_text().splitlines()
-    start = r"DLL \d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6} - (PARAMETER|Summary:|Epoch: \d+ (Iteration: \d+ )?) \S+ : "
+    start = r"DLL \d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6} - "
+    start += r"(PARAMETER|Summary:|Epoch: \d+ (Iteration: \d+ )?) \S+ : "
     assert all(re.match(start, line) for line in lines) and " batch_size : 4 " in lines[0]
     assert any("Epoch: 2 Iteration: 12  train.loss : " in line for line in lines)
     scores = [f"{each['top1']:.2f}" for each in first_run["epochs"]] + [f"{first_run['best_top1']:.2f}"]

@@ -57,7 +57,7 @@ def _nonstandard_workload(evidence: Evidence) -> Doubt | None:
     case = evidence.case
     if (case.model, case.image_size) == (STANDARD_MODEL, STANDARD_IMAGE_SIZE):
         return None
-    cause = f"This is {case.model} at {case.image_size} px, not ResNet-50 at {STANDARD_IMAGE_SIZE} px."
+    cause = f"This is {case.model} at {case.image_size} px, not {STANDARD_MODEL} at {STANDARD_IMAGE_SIZE} px."
     return Doubt("nonstandard_workload", cause, "Do not compare it with published figures.")
 
 
