@@ -99,7 +99,8 @@ def _batch_size(values: dict[str, Any], is_given: bool, device_counts: list[int]
         raise UsageError(
             f"The optimiser's batch of {optimizer_batch:,} cannot be shared among "
             f"{counted(devices, 'device')} at batch {batch}. Change --devices or --batch-size, or give a "
-            f"multiple of {each:,}, such as --optimizer-batch-size {each * max(1, round(optimizer_batch / each))}."
+            f"multiple of {each:,}, such as "
+            f"--optimizer-batch-size {each * max(1, round(optimizer_batch / each))}."
         )
     return int(batch)
 
