@@ -18,6 +18,7 @@ FORMS = {
     "synsets": lambda name, synset: synset,
     "kaggle": lambda name, synset: f"{name},{synset} 85 1 499 272 {synset} 1 2 3 4 ",
     "spreadsheet": lambda name, synset: f'"{name}";"{synset.upper()} 85 1 499 272"',
+    "swapped": lambda name, synset: f"{synset},{name}",
     "caffe": lambda name, synset: f"val/{name}.JPEG {SORTED.index(synset)}",
 }
 
@@ -58,6 +59,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(synsets, form, ending, 
     ("content", "words"),
     [
         (b"", "no labels"),
+        (b"ImageId,PredictionString\n,n01440764\n", "Line 2"),
         (b"490\nseven\n", "Line 2"),
         (b"n01440764 tench, Tinca tinca\n", "Line 1"),
         (b"MATLAB 5.0 MAT-file\0\xff", "Line 1"),
@@ -66,7 +68,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(synsets, form, ending, 
         (b"ILSVRC2012_val_00000001 1\nILSVRC2012_val_00000001 2\n", "second class"),
         (b"1\n" * 2**24 + b"1", "over the limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_is_no_label_file_is_refused(content, words):
     with pytest.raises(UsageError, match=words):

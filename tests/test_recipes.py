@@ -165,6 +165,7 @@ def test_a_benchmark_refuses_a_recipes_settings_without_a_recipe():
         ("devices = 2", "no part of a recipe"),
         ("mixup = -1", "from 0 to"),
         ("epochs 3", "not valid TOML"),
+        ("", "is empty"),
     ],
 )
 def test_a_bad_recipe_file_is_refused(text, words):

@@ -35,6 +35,8 @@ def read_recipe(name: str) -> dict[str, Any]:
 
 def _values(path: Path) -> dict[str, Any]:
     axes, *more = read_suite(path, "recipe")
+    if not axes:
+        raise UsageError(f"The recipe {path} is empty. Start from: trainmark train --show-recipe small")
     if more or any(len(values) > 1 for values in axes.values()):
         raise UsageError(
             f"{path} has several values for a setting. A recipe takes one: sweep with flags or a suite."

@@ -16,7 +16,7 @@ def read_suite(path: Path, kind: str = "suite") -> list[Axes]:
     """One set of axes for each `[[case]]`, or a single one for a file that has none."""
     table = _normalised(_load(path, kind), path)
     version = table.pop("format_version", SUITE_FORMAT_VERSION)
-    if version not in range(1, SUITE_FORMAT_VERSION + 1):
+    if str(version).removesuffix(".0") not in map(str, range(1, SUITE_FORMAT_VERSION + 1)):
         raise UsageError(
             f"{path} has format_version {version!r:.20}, and this trainmark reads up to "
             f"{SUITE_FORMAT_VERSION}. Correct it, or upgrade trainmark."

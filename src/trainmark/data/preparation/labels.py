@@ -17,6 +17,7 @@ FORMS = (
     "or imagenet_2012_validation_synset_labels.txt"
 )
 _KNOWN_NAME = re.compile(r"(?!ILSVRC201[^2]).*(ground_truth|synset_labels|val_solution).*\.(txt|csv)", re.I)
+_HEADING = re.compile(r"image[ _]?id|^sep=")
 _FIRST_IMAGE = "ilsvrc2012_val_00000001"
 _FIRST_SYNSET = "n01751748"
 
@@ -52,12 +53,16 @@ def parse_labels(name: str, content: bytes) -> Labels:
     is_named = None
     for number, line in enumerate(lines, 1):
         cells = re.findall(r"""[^\s,;"']+""", line)
-        if not cells or (not values and cells[0] == "imageid"):
+        if not values and _HEADING.search(line):
+            is_named = True  # so lines that have lost their names are not counted off in order
             continue
-        image = imagenet.VALIDATION_NAME.search(cells[0])
+        if not cells:
+            continue
+        image = imagenet.VALIDATION_NAME.search(line)
+        others = [cell for cell in cells if not image or image[0] not in cell]
         is_named = bool(image) if is_named is None else is_named
         key = image[0] if image else f"ilsvrc2012_val_{len(values) + 1:08}"
-        value = "".join(cells[1:2]) if image else " ".join(cells)
+        value = "".join(others[:1]) if image else " ".join(cells)
         if bool(image) != is_named or not re.fullmatch(r"n[0-9]{8}|[0-9]{1,4}", value):
             raise UsageError(f"Line {number} of {name} is no validation label: {line[:40]!r}. Give {FORMS}.")
         if values.setdefault(key, value) != value:
