@@ -10,6 +10,8 @@ from trainmark.data.sample import sample_jpeg
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Tests run side by side, and threads that spin would take the cores from each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(scope="session", autouse=True)

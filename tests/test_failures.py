@@ -59,7 +59,7 @@ def test_a_stopped_rank_is_named_and_the_others_show_where_they_wait():
         running.measuring(rank=1).suspend()
         run = last_run(running.finish())
     assert run["code"] == "rank_hung" and run["message"].startswith("Rank 1 hung")
-    assert "loop.py" in (OUT / "runs/001-case1/rank-0.log").read_text()
+    assert "window.py" in (OUT / "runs/001-case1/rank-0.log").read_text()
 
 
 def test_a_rank_whose_loader_is_stuck_is_named(class_folders):

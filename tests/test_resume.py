@@ -36,33 +36,39 @@ def training(launch, rank=0):
     return psutil.Process(events(folder, rank, "start")[0]["pid"])
 
 
+def wait_for_checkpoints(launch, count):
+    wait_for(lambda: len(events(OUT / f"runs/{launch:03}-case1", 0, "checkpoint")) >= count)
+
+
 def catch_writing(rank):
     """Freezes the rank while a checkpoint is half written."""
-    while True:
+    while rank.is_running():
         if any(KEPT.glob(".checkpoint-*.partial")):
             rank.suspend()
             wait_for(lambda: rank.status() == psutil.STATUS_STOPPED)
             if any(KEPT.glob(".checkpoint-*.partial")):
                 return
             rank.resume()
+    pytest.fail("it ended first")
 
 
 @pytest.mark.parametrize(
     ("settings", "kills"),
     [
         (("--optimizer", "lars", "--learning-rate", 4), 4),
-        (("--devices", 3, "--optimizer-batch-size", 24, "--batch-size", 4), 2),
+        (("--devices", 3, "--optimizer-batch-size", 24, "--epochs", 20), 2),
     ],
     ids=["one rank", "three ranks"],
 )
 def test_a_run_killed_at_random_moments_ends_with_the_same_bits(settings, kills, two_splits):
-    flags = ("--data", two_splits, "--epochs", 12, "--mixup", 0.2, "--checkpoint-interval", 0.01, *settings)
+    flags = ("--data", two_splits, "--epochs", 14, "--mixup", 0.2, "--checkpoint-interval", 0.001, *settings)
     [whole] = train(*flags, "--out", "whole")["cases"][0]["runs"]
     moments = random.Random(0)
     for launch in range(1, kills + 1):
         with Background(OUT, *flags, "--resume", command="train") as running:
             rank = training(launch)
-            time.sleep(moments.uniform(0.02, 0.12) * whole["total_s"])
+            wait_for_checkpoints(launch, moments.randint(2, 5))
+            time.sleep(moments.uniform(0, 0.05))
             if launch == 2:
                 catch_writing(rank)
             running.process.kill()
@@ -81,7 +87,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(settings, kills,
 
 @pytest.mark.parametrize("target", ["the harness", "every process"])
 def test_sigterm_saves_a_checkpoint_in_the_middle_of_an_epoch(target, two_splits):
-    flags = ("--data", "sample", "--devices", 2, "--epochs", 1, "--logs", "dll")
+    flags = ("--data", "sample", "--devices", 2, "--epochs", 1, "--image-size", 96, "--logs", "dll")
     with Background(OUT, *flags, command="train") as running:
         training(1)
         wait_for(lambda: events(OUT / "runs/001-case1", 0, "stretch"))
