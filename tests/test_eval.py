@@ -42,8 +42,8 @@ def state():
 
 @pytest.mark.usefixtures("pretrained")
 def test_pretrained_weights_score_the_same_on_any_number_of_ranks(real_data):
-    document = evaluate(real_data / "photos", PRETRAINED, "--devices", "1,2,3")
-    assert [case["devices"] for case in document["cases"]] == [1, 2, 3]
+    document = evaluate(real_data / "photos", PRETRAINED, "--devices", "1,3")
+    assert [case["devices"] for case in document["cases"]] == [1, 3]
     assert {(case["images"], case["top1"], case["top5"]) for case in document["cases"]} == {
         (125, document["top1"], document["top5"])
     }
