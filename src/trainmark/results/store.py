@@ -1,10 +1,8 @@
 """Adding to a result folder. Nothing in it is ever rewritten."""
 
 import contextlib
-import fcntl
 import itertools
 import json
-import os
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +14,7 @@ from trainmark.results.resuming import check_resumable
 from trainmark.spec.errors import UsageError, is_disk_full
 from trainmark.spec.files import write_record, write_whole
 from trainmark.spec.job import FIT, JOB_FILE, Case, Job
+from trainmark.spec.locks import locked
 from trainmark.spec.machine import Environment
 from trainmark.spec.outcome import Outcome
 
@@ -75,7 +74,7 @@ def open_store(out: Path | None, cases: list[Case], invocation: Invocation) -> I
             folder = out or _new_default_folder()
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(folder))
+            stack.enter_context(locked(folder, "Wait for it, or change --out."))
             store = Store(folder, cases, invocation)
         except OSError as error:
             if is_disk_full(error):
@@ -85,23 +84,6 @@ def open_store(out: Path | None, cases: list[Case], invocation: Invocation) -> I
                 "Give --out a writable folder."
             ) from error
         yield store
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"Another trainmark is writing to {folder}. Wait for it, or change --out."
-            ) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _new_default_folder() -> Path:

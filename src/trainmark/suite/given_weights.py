@@ -14,7 +14,14 @@ from trainmark.spec.errors import UsageError
 from trainmark.spec.workload import CLASSES, STANDARD_MODEL, WORKLOADS
 from trainmark.suite.settings import is_path
 from trainmark.worker.backend import Weights
-from trainmark.worker.tensorfiles import MAX_FILE_BYTES, DamagedFile, ForeignType, checksum, read_tensors
+from trainmark.worker.tensorfiles import (
+    MAX_FILE_BYTES,
+    DamagedFile,
+    ForeignType,
+    checksum,
+    is_safetensors,
+    read_tensors,
+)
 from trainmark.worker.weights import network_tensors
 
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -33,7 +40,7 @@ class CheckedWeights:
 def find_weights(setting: str) -> CheckedWeights:
     path = _download(setting[3:]) if setting.lower().startswith("hf:") else _local(setting)
     try:
-        if not _is_safetensors(path):
+        if not is_safetensors(path):
             path = _converted(path)
         try:
             tensors, notes = read_tensors(path)
@@ -93,11 +100,6 @@ def _download(name: str) -> Path:
                     "Check the name and the network, or download the file and name that."
                 ) from error
     raise AssertionError
-
-
-def _is_safetensors(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"
 
 
 def _converted(path: Path) -> Path:

@@ -38,6 +38,11 @@ class Notes:
     position: Position | None = None  # in a checkpoint
 
 
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
 def write_tensors(path: Path, tensors: Tensors, notes: Notes) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION} | asdict(notes))
     metadata = {"format": "pt", _NOTES: text, _CHECKSUM: checksum(tensors, text)}

@@ -65,11 +65,12 @@ class Trainer:
         return True
 
     def _start(self) -> None:
-        state = self._backend.export_state()
         if self._resume_from:
             state, notes = read_tensors(self._resume_from)
             assert notes and notes.position
             self._position = notes.position
+        else:
+            state = self._backend.export_state()
         self._rehearse()
         self._backend.load_state(state)
         self._loop.finished_steps = self._position.step * self._job.accumulation

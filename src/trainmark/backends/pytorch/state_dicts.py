@@ -9,15 +9,15 @@ import safetensors.torch
 import torch
 
 from trainmark.spec.files import write_whole
+from trainmark.worker.tensorfiles import is_safetensors
 
 # Where training scripts keep the weights in their checkpoints.
 _KEYS = ("state_dict", "model", "model_state_dict")
 
 
 def _load(source: Path) -> object:
-    with source.open("rb") as file:
-        if file.read(9)[8:] == b"{":
-            return safetensors.torch.load_file(source)
+    if is_safetensors(source):
+        return safetensors.torch.load_file(source)
     # Only tensors and plain values are unpickled, so a file cannot run code.
     with torch.serialization.safe_globals([argparse.Namespace]):
         return torch.load(source, map_location="cpu", weights_only=True)

@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainmark.data.names import unfinished_marker
 from trainmark.spec.errors import UsageError, is_disk_full
+from trainmark.spec.locks import locked
 from trainmark.spec.units import format_bytes
 
 _SPARE_BYTES = 2**20
@@ -33,8 +33,10 @@ def require_room(folder: Path, size_bytes: int, files: int) -> None:
 @contextlib.contextmanager
 def writing(folder: Path, splits: Iterable[str]) -> Iterator[None]:
     markers = [unfinished_marker(folder, split) for split in splits]
-    with _locked(folder) as descriptor:
+    with contextlib.ExitStack() as stack:
         try:
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = stack.enter_context(locked(folder, "Wait for it to end."))
             for marker in markers:
                 marker.touch()
         except OSError as error:
@@ -48,25 +50,6 @@ def writing(folder: Path, splits: Iterable[str]) -> Iterator[None]:
         ctypes.CDLL(None).syncfs(descriptor)  # so that a power cut cannot leave it finished and hollow
         for marker in markers:
             marker.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[int]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise _unwritable(folder, error) from error
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"Another trainmark is writing to {folder}. Wait for it to end.") from None
-        except OSError:
-            pass  # NFS cannot lock a folder
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _unwritable(folder: Path, error: OSError) -> UsageError:
