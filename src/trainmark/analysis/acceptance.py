@@ -32,6 +32,7 @@ def succeeded(summary: Summary) -> bool:
     """Out-of-memory is a result and no failure, unless it left nothing measured."""
     return (
         all(case.status in (OK, OUT_OF_MEMORY) for case in summary.cases)
+        and not summary.missing
         and any(case.rates for case in summary.cases)
         and all(verdict.passed for verdict in judge(summary))
     )

@@ -10,7 +10,7 @@ from trainmark.analysis.statistics import Statistics, describe
 from trainmark.analysis.training import Course, courses_of, median_time_to_target_s
 from trainmark.results.record import Goal, Result, Run
 from trainmark.spec.job import FIT, Case
-from trainmark.spec.machine import Environment
+from trainmark.spec.machine import Environment, Missing
 from trainmark.spec.outcome import FAILED, INTERRUPTED, OK, OUT_OF_MEMORY
 
 INCOMPLETE = "incomplete"
@@ -32,6 +32,7 @@ class CaseSummary:
     speedup: float | None = None
     time_to_target_s: float | None = None
     time_speedup: float | None = None
+    environment: Environment | None = None
 
     def over_courses(self, figure: Callable[[Course], float]) -> float | None:
         """The median of those that succeeded."""
@@ -66,17 +67,26 @@ class Summary:
     environment: Environment | None
     cases: list[CaseSummary]
 
+    @property
+    def missing(self) -> list[Missing]:
+        return self.result.invocations[-1].missing if self.result.invocations else []
+
+    @property
+    def environments(self) -> dict[str, Environment]:
+        return {row.case.runtime: row.environment for row in self.cases if row.environment}
+
 
 def summarise(result: Result) -> Summary:
     latest = result.invocations[-1] if result.invocations else None
     goals = latest.goals if latest else [Goal(repeats=1)] * len(result.cases)
     environment = result.invocations[0].environment if result.invocations else None
-    cases = [_summarise_case(result, index, goal, environment) for index, goal in enumerate(goals)]
+    cases = [_summarise_case(result, index, goal) for index, goal in enumerate(goals)]
     return Summary(result, environment, [_with_speedups(case, cases) for case in cases])
 
 
-def _summarise_case(result: Result, index: int, goal: Goal, environment: Environment | None) -> CaseSummary:
+def _summarise_case(result: Result, index: int, goal: Goal) -> CaseSummary:
     case = result.cases[index]
+    environment = result.invocations[0].environment_of(case) if result.invocations else None
     runs = result.runs_of(index) or _fruitless_trial(result.runs_of(index, FIT))
     courses = courses_of(runs) if case.training else []
     runs = [course.run for course in courses] or runs
@@ -89,9 +99,8 @@ def _summarise_case(result: Result, index: int, goal: Goal, environment: Environ
     else:
         status = INCOMPLETE
     batch_size = runs[-1].job.batch_size if runs else case.batch_size
-    summary = CaseSummary(
-        case, goal, runs, status, batch_size, find_doubts(case, runs, courses, environment), courses
-    )
+    doubts = find_doubts(case, runs, courses, environment)
+    summary = CaseSummary(case, goal, runs, status, batch_size, doubts, courses, environment=environment)
     if not successful:
         return summary
     summary = replace(summary, peak_memory_bytes=max(map(throughput.peak_memory_bytes, successful)))

@@ -39,7 +39,7 @@ def peak_memory_bytes(run: Run) -> int:
 
 def compile_s(run: Run) -> float | None:
     """What the warm-up took beyond as many ordinary steps."""
-    if not run.job.case.switches.get("compile"):
+    if not run.job.case.compiles:
         return None
     rank = run.ranks[0]
     return max(0.0, sum(rank.warmup_step_s) - len(rank.warmup_step_s) * statistics.median(rank.step_s))

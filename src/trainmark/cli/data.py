@@ -3,11 +3,13 @@
 import argparse
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainmark.cli.parser import Commands, Parser
 from trainmark.spec.errors import UsageError
+from trainmark.spec.frameworks import REFERENCE
 from trainmark.suite import values
 from trainmark.suite.settings import SETTINGS, Setting
 
@@ -34,6 +36,7 @@ _SIZE = Setting("image_size", SETTINGS["image_size"].read, "PX", SETTINGS["image
 _DECODER = Setting(
     "decoder", SETTINGS["decoder"].read, "simplejpeg|pillow", SETTINGS["decoder"].description, False
 )
+_FRAMEWORK = replace(SETTINGS["framework"], description="whose loader --loader framework is", is_axis=False)
 _DURATION = Setting(
     "duration", values.duration, "TIME", "of each timing from the page cache (default: 3 s)", False
 )
@@ -70,6 +73,8 @@ def add_to(commands: Commands) -> None:
     bench = _command(actions, "bench", "measure loaders alone")
     bench.add_argument("path", metavar="PATH|sample", help="class folders, shards, or the generated JPEGs")
     _add(bench, SETTINGS["loader"], default=["trainmark"])
+    _add(bench, _FRAMEWORK, default=REFERENCE)
+    _add(bench, replace(SETTINGS["python"], is_axis=False))
     _add(bench, _WORKERS)
     _add(bench, _RATE, default=4000.0)
     _add(bench, _BATCH)

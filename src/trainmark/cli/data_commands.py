@@ -89,6 +89,8 @@ def _bench(options: argparse.Namespace) -> int:
         decoder=options.decoder,
         seconds=options.duration,
         skip_bad_images=options.skip_bad_images,
+        framework=options.framework,
+        python=options.python,
     )
     measurements = measure_loaders(plan_trials(request, split.index), print_note)
     if options.json:

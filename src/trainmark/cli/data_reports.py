@@ -9,7 +9,9 @@ from trainmark.data.findings import BAD_IMAGES
 from trainmark.data.index import TFRECORD
 from trainmark.report.labels import FORMAT_NAMES
 from trainmark.report.layout import section, table
+from trainmark.spec import loaders
 from trainmark.spec.dataset import Finding
+from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.units import counted, format_bytes, format_rate
 from trainmark.suite.loader_bench import Measurement, fastest
 
@@ -71,6 +73,7 @@ def bench_document(split: Split, measurements: list[Measurement], rate: float) -
         trial, settings = measurement.trial, measurement.trial.settings
         return {
             "loader": trial.loader,
+            "framework": trial.framework,
             "decoder": settings.decoder,
             "workers": settings.workers,
             "batch_size": trial.batch_size,
@@ -114,6 +117,9 @@ def bench_text(split: Split, measurements: list[Measurement], rate: float) -> st
         f"Data      {_layout(split)} ({counted(len(split.index), 'image')} of {size_kb:,.0f} KB on average)",
         f"Batches   {first.batch_size} random crops of {first.settings.image_size} px",
     ]
+    known = FRAMEWORKS[first.framework]
+    if known.own_loader and loaders.FRAMEWORK in columns["loader"]:
+        heading.append(f"Framework {known.title}, whose loader is {known.own_loader.name}")
     return "\n".join([*heading, "", *table(columns), "", *verdicts])
 
 

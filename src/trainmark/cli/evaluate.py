@@ -4,9 +4,10 @@ import argparse
 import sys
 from dataclasses import asdict
 
-from trainmark.cli.output import EXIT_OK, print_json, print_note, print_result
+from trainmark.cli.output import EXIT_FAILED, EXIT_OK, print_json, print_note, print_result
 from trainmark.cli.parser import Commands, given_axes
 from trainmark.spec.errors import UsageError
+from trainmark.spec.machine import Missing
 from trainmark.suite.settings import SETTINGS
 
 # By setting, what it means here if that differs.
@@ -16,6 +17,7 @@ _SETTINGS = {
     "batch_size": "per device",
     "image_size": "the side of the central crop (default: what the weights were trained at, or 224)",
     "framework": "the framework that computes",
+    "python": None,
     "device_type": None,
     "cores_per_device": None,
     "profile": None,
@@ -59,17 +61,18 @@ def _run(options: argparse.Namespace) -> int:
     requests = expand([], given_axes(options, map(SETTINGS.__getitem__, _SETTINGS)))
     if sys.platform != "linux":
         raise UsageError("Weights are scored on Linux only. trainmark report works anywhere.")
-    weights, jobs = plan_scoring(requests, options.data, options.weights, print_note)
+    missing: list[Missing] = []
+    weights, jobs = plan_scoring(requests, options.data, options.weights, print_note, missing)
     with scoring_display() as show:
         rows = [score(job, show) for job in jobs]
 
-    data = rows[0].case.data
+    data, status = rows[0].case.data, EXIT_FAILED if missing else EXIT_OK
     if options.json:
-        settings = ("framework", "devices", "precision", "batch_size", "image_size")
+        settings = ("framework", "python", "devices", "precision", "batch_size", "image_size")
         cases = [asdict(row.score) | {name: getattr(row.case, name) for name in settings} for row in rows]
         about = {"weights": options.weights, "weights_digest": weights.digest, "data": asdict(data)}
-        print_json(cases[0] | about | {"cases": cases})
-        return EXIT_OK
+        print_json(cases[0] | about | {"missing": list(map(asdict, missing)), "cases": cases})
+        return status
 
     def share(percent: float, images: int) -> str:
         return f"{percent:.2f}% ({round(percent * images / 100):,})"
@@ -89,4 +92,4 @@ def _run(options: argparse.Namespace) -> int:
         f"Data      {describe_data(data)}",
     ]
     print_result("\n".join([*heading, "", *table(columns)]))
-    return EXIT_OK
+    return status

@@ -112,9 +112,7 @@ def _training_status(job: Job, state: RankState) -> tuple[str, float]:
     """The words, and the share of the epochs that is done."""
     history, training = state.history, job.case.training
     if not history.start or not training:
-        return "compiling" if job.case.switches[
-            "compile"
-        ] and state.phase > Phase.STARTING else "starting", 0.0
+        return "compiling" if job.case.compiles and state.phase > Phase.STARTING else "starting", 0.0
     first, per_epoch = history.start.step * job.accumulation, job.steps_per_epoch * job.accumulation
     total = per_epoch * training.schedule.epochs
     if not history.stretches:
@@ -139,7 +137,7 @@ def _status(job: Job, state: RankState) -> tuple[str, float]:
     if state.phase < Phase.WARMING_UP:
         return "starting", 0.0
     if state.phase is Phase.WARMING_UP:
-        is_compiling = job.case.switches["compile"] and not state.steps
+        is_compiling = job.case.compiles and not state.steps
         return (
             "compiling" if is_compiling else f"warming up: {state.steps} of {counted(window.warmup, 'step')}",
             0.0,

@@ -36,9 +36,8 @@ def carry_out(requests: list[Request], options: argparse.Namespace) -> int:
 
 
 def _run_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
-    invocation = Invocation(
-        datetime.now(UTC).isoformat(timespec="seconds"), command, plan.environment, plan.goals
-    )
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    invocation = Invocation(started, command, plan.environment, plan.goals, plan.environments, plan.missing)
     with open_store(out, plan.cases, invocation) as store:
         backlog = Backlog(plan, store.result)
         for recipe in dict.fromkeys(filter(None, map(describe_recipe, plan.cases))):
@@ -68,7 +67,7 @@ def _run_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -
 
 
 def _describe_plan(plan: Plan, out: Path | None, command: list[str], as_json: bool) -> int:
-    stored = read_resumable(out, plan.cases, plan.environment) if out else None
+    stored = read_resumable(out, plan.cases, plan.environment, plan.environments) if out else None
     result = stored or Result(out or Path("OUT"), plan.cases, [], [])
     backlog = Backlog(plan, result)
     jobs = [
@@ -88,11 +87,13 @@ def _describe_plan(plan: Plan, out: Path | None, command: list[str], as_json: bo
                 "command": command,
                 "expected_s": expected_s,
                 "environment": asdict(plan.environment),
+                "environments": {name: asdict(each) for name, each in plan.environments.items()},
+                "missing": list(map(asdict, plan.missing)),
                 "cases": cases,
             }
         )
         return EXIT_OK
-    lines = [*heading(plan.cases, plan.environment), ""]
+    lines = [*heading(plan.cases, plan.environment, plan.environments), ""]
     for number, (label, launch) in enumerate(zip(case_labels(plan.cases), launches, strict=True), 1):
         lines += [f"case {number}: {label}", f"  {launch}"]
     print_result("\n".join([*lines, "", _expectation(plan, backlog)]))

@@ -6,10 +6,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainmark.launch.variables import process_variables as process_variables
+from trainmark.spec.frameworks import FRAMEWORKS, MPIRUN, TORCHRUN
 from trainmark.spec.job import RENDEZVOUS_VARIABLE, Job
-
-# A GPU's host only copies batches. More threads would spin on the cores that decode.
-_GPU_HOST_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -23,15 +22,35 @@ class Command:
 
 
 def local_command(job: Job, run_folder: Path, scratch: Path) -> Command:
-    variables = process_variables(job)
+    case, variables = job.case, process_variables(job)
+    python, starter = case.python or sys.executable, FRAMEWORKS[case.framework].starter
     worker = ["-m", "trainmark.worker", str(run_folder.absolute())]
-    if job.case.devices == 1:
-        return Command([sys.executable, *worker], variables | {"RANK": "0", "LOCAL_RANK": "0"})
+    if case.devices == 1:
+        return Command([python, *worker], variables | {"RANK": "0", "LOCAL_RANK": "0"})
 
     # Ranks meet in files and talk over loopback, so nothing listens on the network or needs a free port.
-    torchrun = {
+    variables |= {
+        RENDEZVOUS_VARIABLE: str(scratch / "ranks"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    if starter == TORCHRUN:
+        variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        return Command([python, *_torchrun(case.devices, scratch), *worker], variables)
+    ranks = _mpirun(case.devices, scratch) if starter == MPIRUN else _ours("ranks", str(case.devices))
+    # Ascend's collectives need the host's own network interface.
+    privately = [] if case.device_type == "ascend" else _ours("private_network")
+    return Command([*privately, *ranks, python, *worker], variables)
+
+
+def _ours(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", f"trainmark.launch.{module}", *arguments]
+
+
+def _torchrun(ranks: int, scratch: Path) -> list[str]:
+    options = {
         "--nnodes": 1,
-        "--nproc-per-node": job.case.devices,
+        "--nproc-per-node": ranks,
         "--rdzv-backend": "c10d",
         "--rdzv-conf": "store_type=file",
         "--rdzv-endpoint": scratch / "torchrun",
@@ -40,39 +59,21 @@ def local_command(job: Job, run_folder: Path, scratch: Path) -> Command:
         "--max-restarts": 0,
         "--monitor-interval": 2,  # the supervisor should be first to see which rank died
     }
-    variables |= {
-        RENDEZVOUS_VARIABLE: str(scratch / "ranks"),
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    options = [f"{name}={value}" for name, value in torchrun.items()]
-    return Command([sys.executable, "-m", "torch.distributed.run", *options, *worker], variables)
+    return ["-m", "torch.distributed.run", *(f"{name}={value}" for name, value in options.items())]
 
 
-def process_variables(job: Job) -> dict[str, str]:
-    """Settings that libraries read only as a process starts."""
-    case = job.case
-    threads = case.cores_per_device
-    variables = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-    if case.device_type == "cpu":
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    else:
-        threads = min(threads, _GPU_HOST_THREADS)
-    variables |= {
-        "OMP_NUM_THREADS": str(threads),
-        "MKL_NUM_THREADS": str(threads),
-        "OPENBLAS_NUM_THREADS": "1",
+def _mpirun(ranks: int, scratch: Path) -> list[str]:
+    settings = {
+        "pml": "ob1",
+        "btl": "self,vader",  # shared memory
+        "oob_tcp_if_include": "lo",
+        "orte_tmpdir_base": str(scratch),
+        "btl_vader_backing_directory": str(scratch),  # a killed run would leave its files in /dev/shm
     }
-    if case.switches.get("pin_threads"):
-        variables |= {"OMP_PROC_BIND": "close", "OMP_PLACES": "cores"}
-    if case.switches.get("keep_pages"):
-        tunables = [
-            "glibc.malloc.mmap_max=0",
-            f"glibc.malloc.trim_threshold={2**46}",
-            # Small cached chunks would split the large free ones, and the heap would grow with each step.
-            "glibc.malloc.tcache_count=0",
-            "glibc.malloc.mxfast=0",
-        ]
-        variables["GLIBC_TUNABLES"] = ":".join(filter(None, [os.environ.get("GLIBC_TUNABLES"), *tunables]))
-    return variables
+    return [
+        "mpirun",
+        *(["--allow-run-as-root"] if os.geteuid() == 0 else []),
+        # Each rank binds itself. mpirun would hold it, and its loader, on one core.
+        *("-np", str(ranks), "--host", f"localhost:{ranks}", "--oversubscribe", "--bind-to", "none"),
+        *(word for name, value in settings.items() for word in ("--mca", name, value)),
+    ]

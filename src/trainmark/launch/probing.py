@@ -1,34 +1,74 @@
 """Asking a framework about this host, without importing it."""
 
 import json
+import os
+import shlex
 import subprocess
 import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
+from trainmark.launch.interpreters import import_variables
 from trainmark.spec.errors import UsageError
 from trainmark.spec.files import from_json
-from trainmark.spec.frameworks import FRAMEWORKS
-from trainmark.spec.machine import Environment
+from trainmark.spec.frameworks import FRAMEWORKS, WORKER_PACKAGES, runtime_name
+from trainmark.spec.machine import Environment, Missing
 
 # A first import from a network file system takes minutes. A broken driver takes for ever.
 _PATIENCE_S = 600
+# A probe times one core, and needs none of a GPU's memory.
+_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
-def probe_environment(framework: str) -> Environment:
-    command = [sys.executable, "-P", "-m", "trainmark.worker.probe", framework]
+def probe_environment(framework: str, python: str | None = None) -> Environment:
+    subject = runtime_name(framework, python)
     try:
         probe = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_PATIENCE_S
+            [python or sys.executable, "-m", "trainmark.worker.probe", framework],
+            env=os.environ | import_variables(python) | _VARIABLES,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE_S,
         )
     except subprocess.TimeoutExpired:
         raise UsageError(
-            f"{framework} did not load within {_PATIENCE_S} s. Check the GPU driver and the file system."
+            f"{subject} did not load within {_PATIENCE_S} s. Check the GPU driver and the file system."
         ) from None
+    except OSError as error:
+        remedy = FRAMEWORKS[framework].install_command
+        raise UsageError(f"{subject} does not start ({error.strerror}). Install it with: {remedy}") from None
     # Libraries print their own lines around ours.
     answers = [line for line in probe.stdout.splitlines() if line.startswith('{"host"')]
+    if not answers and python and not probe.stderr.strip() and probe.returncode >= 0:
+        raise UsageError(f"{python} does not answer as Python does. Name a Python 3.11 or later.")
     if not answers:
-        reason = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
-        raise UsageError(
-            f"{framework} does not load ({reason}). Install it with: {FRAMEWORKS[framework].install_command}"
-        )
+        reason = probe.stderr.strip().rpartition("\n")[2][:300] or f"exit status {probe.returncode}"
+        remedy = install_command(framework, python if reason.startswith("ModuleNotFound") else None)
+        raise UsageError(f"{subject} does not load ({reason}). Install it with: {remedy}")
     environment: Environment = from_json(Environment, json.loads(answers[-1]))
     return environment
+
+
+def probe_all(runtimes: Iterable[tuple[str, str | None]]) -> tuple[dict[str, Environment], list[Missing]]:
+    """Those that load, by `runtime_name`, and those that do not."""
+
+    def probe(runtime: tuple[str, str | None]) -> Environment | Missing:
+        try:
+            return probe_environment(*runtime)
+        except UsageError as error:
+            return Missing(*runtime, str(error))
+
+    distinct = list(dict.fromkeys(runtimes))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        answers = dict(zip(distinct, pool.map(probe, distinct), strict=True))
+    return (
+        {runtime_name(*key): answer for key, answer in answers.items() if isinstance(answer, Environment)},
+        [answer for answer in answers.values() if isinstance(answer, Missing)],
+    )
+
+
+def install_command(framework: str, python: str | None) -> str:
+    if python is None or framework == "horovod":  # which has to be built
+        return FRAMEWORKS[framework].install_command
+    return shlex.join([python, "-m", "pip", "install", *FRAMEWORKS[framework].packages, *WORKER_PACKAGES])

@@ -97,11 +97,7 @@ class RankState:
 def patience_s(job: Job, state: RankState) -> float:
     """How long a rank may go without progress."""
     base = job.hang_timeout_s or DEFAULT_HANG_S
-    if (
-        job.case.switches.get("compile")
-        and state.phase >= Phase.WARMING_UP
-        and state.steps < _COMPILING_STEPS
-    ):
+    if job.case.compiles and state.phase >= Phase.WARMING_UP and state.steps < _COMPILING_STEPS:
         return COMPILING_FACTOR * max(base, SHORTEST_START_S / STARTING_FACTOR)
     if state.steps == 0 or state.is_saving or state.evaluated is not None:
         return max(STARTING_FACTOR * base, SHORTEST_START_S)

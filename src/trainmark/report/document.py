@@ -8,6 +8,7 @@ from typing import Any
 from trainmark.analysis import throughput
 from trainmark.analysis.acceptance import judge, succeeded
 from trainmark.analysis.summary import CaseSummary, Summary
+from trainmark.report.labels import loader_name
 from trainmark.report.training import course_document
 from trainmark.results.record import GpuSample, RankRecord, Run
 from trainmark.spec.files import FORMAT_VERSION
@@ -43,12 +44,16 @@ def summary_document(summary: Summary) -> Document:
         "succeeded": succeeded(summary),
         "acceptance": [asdict(verdict) | {"passed": verdict.passed} for verdict in judge(summary)],
         "environment": summary.environment and asdict(summary.environment),
+        "environments": {name: asdict(each) for name, each in summary.environments.items()},
+        "missing": list(map(asdict, summary.missing)),
         "cases": [case_document(case) for case in summary.cases],
     }
 
 
 def case_document(summary: CaseSummary) -> Document:
     return asdict(summary.case) | {
+        "runtime": summary.case.runtime,
+        "loader_name": loader_name(summary.case),
         "batch_size": summary.batch_size,
         "global_batch_size": summary.batch_size and summary.batch_size * summary.case.devices,
         "repeats": summary.goal.repeats,

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from trainmark.spec import loaders
 from trainmark.spec.dataset import DataSet
+from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.job import Case
-from trainmark.spec.switches import SWITCHES
+from trainmark.spec.machine import Environment
+from trainmark.spec.switches import OPTIONS, SWITCHES
 from trainmark.spec.units import counted, format_bytes
 
 FORMAT_NAMES = {
@@ -21,6 +24,27 @@ def _switch(name: str) -> Callable[[Case], str]:
     return lambda case: {True: "on", False: "off", None: "-"}[case.switch_overrides.get(name)]
 
 
+def _option(name: str) -> Callable[[Case], str]:
+    return lambda case: case.options.get(name, "-")
+
+
+def loader_name(case: Case) -> str | None:
+    known = FRAMEWORKS.get(case.framework)
+    return (
+        known.own_loader.name
+        if case.loader == loaders.FRAMEWORK and known and known.own_loader
+        else case.loader
+    )
+
+
+def describe_framework(name: str, environment: Environment) -> str:
+    if name not in FRAMEWORKS:
+        return name
+    versions, framework = environment.framework.versions, FRAMEWORKS[name]
+    below = f" on {describe_framework(framework.backend, environment)}" if framework.backend != name else ""
+    return f"{framework.title} {versions.get(framework.package)}{below}"
+
+
 def _loss_scale(case: Case) -> str:
     return f"{case.loss_scale:g}" if case.loss_scale_mode == "static" else case.loss_scale_mode or "-"
 
@@ -28,6 +52,7 @@ def _loss_scale(case: Case) -> str:
 # Settings that get a column only where cases differ in them. A dash means that one does not apply.
 _SETTINGS: dict[str, Callable[[Case], str]] = {
     "framework": lambda case: case.framework,
+    "python": lambda case: case.python or "own",
     "device": lambda case: case.device_type,
     "cores": lambda case: str(case.cores_per_device),
     "model": lambda case: case.model,
@@ -35,8 +60,9 @@ _SETTINGS: dict[str, Callable[[Case], str]] = {
     "data": lambda case: Path(case.data.path or "").name if case.data.kind == "folder" else case.data.kind,
     "profile": lambda case: case.profile,
     **{switch.name: _switch(switch.name) for switch in SWITCHES},
+    **{name: _option(name) for name in OPTIONS},
     "loss scale": _loss_scale,
-    "loader": lambda case: case.loader or "-",
+    "loader": lambda case: loader_name(case) or "-",
     "skipping": lambda case: ("on" if case.skip_bad_images else "off") if case.loader else "-",
     "decoder": lambda case: case.decoder or "-",
     "workers": lambda case: str(case.workers or "-"),
@@ -79,10 +105,15 @@ def varying_settings(cases: list[Case]) -> dict[str, list[str]]:
         ):
             columns[name] = [_recipe_values(case)[name] if case.training else "-" for case in cases]
     optional = {"loss scale", "loader", "skipping", "decoder", "workers", "prefetch"}
+    frameworks = len({case.framework for case in cases})
+    if len({case.runtime for case in cases}) == frameworks:  # each has one interpreter
+        del columns["python"]
+    # Where frameworks are compared, their loaders are named even if they are the same.
+    always = {"loader"} if frameworks > 1 and any(case.loader for case in cases) else set()
     return {
         title: values
         for title, values in columns.items()
-        if len(set(values) - ({"-"} if title in optional else set())) > 1
+        if title in always or len(set(values) - ({"-"} if title in optional else set())) > 1
     }
 
 

@@ -7,11 +7,17 @@ from trainmark.analysis import throughput
 from trainmark.analysis.acceptance import Verdict, judge
 from trainmark.analysis.summary import CaseSummary, Summary
 from trainmark.report import training
-from trainmark.report.labels import describe_data, describe_window, varying_settings
+from trainmark.report.labels import (
+    describe_data,
+    describe_framework,
+    describe_window,
+    loader_name,
+    varying_settings,
+)
 from trainmark.report.layout import section, table
 from trainmark.results.record import training_folder
 from trainmark.spec.job import Case
-from trainmark.spec.machine import Environment
+from trainmark.spec.machine import DEVICE_NAMES, Environment
 from trainmark.spec.outcome import OK
 from trainmark.spec.units import counted, format_bytes, format_duration, format_rate
 from trainmark.spec.workload import STANDARD_MODEL
@@ -45,11 +51,11 @@ _FIGURES: dict[str, Callable[[CaseSummary], str]] = {
 
 def render(summary: Summary) -> str:
     sections = [
-        heading([row.case for row in summary.cases], summary.environment),
+        heading([row.case for row in summary.cases], summary.environment, summary.environments),
         _table(summary.cases, is_training=False),
         _table(summary.cases, is_training=True),
         section("Rate over the window, in tenths (images/s)", _timelines(summary.cases)),
-        section("Not measured", _problems(summary.cases)),
+        section("Not measured", [*(each.message for each in summary.missing), *_problems(summary.cases)]),
         section("Warnings", _warnings(summary.cases)),
         _verdicts(judge(summary)),
         [f"Results: {summary.result.folder}", *_weights(summary)],
@@ -57,14 +63,23 @@ def render(summary: Summary) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def heading(cases: list[Case], environment: Environment | None) -> list[str]:
+def heading(
+    cases: list[Case], environment: Environment | None, environments: dict[str, Environment] | None = None
+) -> list[str]:
+    frameworks = Counter(name for name, _ in {(case.framework, case.python) for case in cases})
+
     def each(word: Callable[[Case], str]) -> str:
         return "; ".join(dict.fromkeys(filter(None, map(word, cases))))
 
     def profile(case: Case) -> str:
-        return (
-            f"{case.profile} ({', '.join(name for name, on in case.switches.items() if on) or 'no switches'})"
-        )
+        switches = ", ".join(name for name, on in case.switches.items() if on) or "no switches"
+        return f"{case.framework + ' ' if len(frameworks) > 1 else ''}{case.profile} ({switches})"
+
+    def software(case: Case) -> str:
+        if environment is None:
+            return ""
+        place = f" in {case.python or 'our own Python'}" if frameworks[case.framework] > 1 else ""
+        return describe_framework(case.framework, (environments or {}).get(case.runtime, environment)) + place
 
     facts = {
         "Workload": each(
@@ -73,6 +88,7 @@ def heading(cases: list[Case], environment: Environment | None) -> list[str]:
             )
         ),
         "Machine": _machine(environment) if environment else "",
+        "Software": each(software),
         "Device": each(lambda case: _device(case)),
         "Profile": each(profile),
         "Data": each(lambda case: describe_data(case.data)),
@@ -80,7 +96,7 @@ def heading(cases: list[Case], environment: Environment | None) -> list[str]:
             lambda case: (
                 (
                     case.loader
-                    and f"{case.loader} ({case.decoder}), {counted(case.workers, 'worker')} per device"
+                    and f"{loader_name(case)} ({case.decoder}), {counted(case.workers, 'worker')} per device"
                 )
                 or ""
             )
@@ -96,12 +112,16 @@ def _machine(environment: Environment) -> str:
     host, framework = environment.host, environment.framework
     gpus = [f"{count} x {name}" for name, count in Counter(gpu.name for gpu in framework.gpus).items()]
     hardware = [*gpus, host.cpu, counted(len(host.cores), "core"), format_bytes(host.memory_bytes)]
-    return f"{', '.join(hardware)}; PyTorch {framework.versions.get('torch')}"
+    return ", ".join(hardware)
 
 
 def _device(case: Case) -> str:
     cores = counted(case.cores_per_device, "core")
-    return f"a GPU with {cores}" if case.device_type == "gpu" else f"{cores} of the CPU"
+    return (
+        f"{cores} of the CPU"
+        if case.device_type == "cpu"
+        else f"{DEVICE_NAMES.get(case.device_type, case.device_type)} with {cores}"
+    )
 
 
 def _table(all_rows: list[CaseSummary], is_training: bool) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainmark.spec.history import History
 from trainmark.spec.job import Case, Job
-from trainmark.spec.machine import Environment
+from trainmark.spec.machine import Environment, Missing
 from trainmark.spec.outcome import OK, Outcome
 
 
@@ -26,8 +26,13 @@ class Goal:
 class Invocation:
     started: str
     command: list[str]
-    environment: Environment
+    environment: Environment  # of the first case
     goals: list[Goal]  # one for each case
+    environments: dict[str, Environment] = field(default_factory=dict)  # by `Case.runtime`
+    missing: list[Missing] = field(default_factory=list)
+
+    def environment_of(self, case: Case) -> Environment:
+        return self.environments.get(case.runtime, self.environment)
 
 
 @dataclass(frozen=True)

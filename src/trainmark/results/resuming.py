@@ -9,15 +9,32 @@ from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 
 
-def check_resumable(stored: Result, cases: list[Case], environment: Environment) -> None:
+def check_resumable(
+    stored: Result,
+    cases: list[Case],
+    environment: Environment,
+    environments: dict[str, Environment] | None = None,
+) -> None:
     change = None
     before, now = ([case.essence() for case in each] for each in (stored.cases, cases))
+    if len(before) < len(now) and stored.invocations and (missing := stored.invocations[0].missing):
+        raise UsageError(
+            f"The sweep in {stored.folder} cannot take more cases, and {missing[0].framework} was missing "
+            "when it began. Give another --out, so that all frameworks take turns."
+        )
     if len(before) != len(now):
         change = f"the number of cases was {len(stored.cases)} and is now {len(cases)}"
     elif before != now:
         change = next(filter(None, map(_first_change, before, now)), "the cases differ")
     elif stored.invocations:
-        change = _first_change(_identity(stored.invocations[0].environment), _identity(environment))
+        first = stored.invocations[0]
+        pairs = (
+            (first.environment_of(case), (environments or {}).get(case.runtime, environment))
+            for case in cases
+        )
+        change = next(
+            filter(None, (_first_change(_identity(old), _identity(new)) for old, new in pairs)), None
+        )
     if change:
         raise UsageError(
             f"{stored.folder} holds a different sweep: {change}. "

@@ -23,7 +23,7 @@ DEFAULT_PARENT = Path("trainmark-results")
 
 class Store:
     def __init__(self, folder: Path, cases: list[Case], invocation: Invocation) -> None:
-        stored = read_resumable(folder, cases, invocation.environment)
+        stored = read_resumable(folder, cases, invocation.environment, invocation.environments)
         if stored is None:
             write_record(folder / reading.RESULT_FILE, Sweep(cases))
         self.result = stored or Result(folder, cases, [], [])
@@ -54,11 +54,16 @@ class Store:
             write_whole(self._invocation_folder / reading.SUMMARY_FILE, content.encode())
 
 
-def read_resumable(folder: Path, cases: list[Case], environment: Environment) -> Result | None:
+def read_resumable(
+    folder: Path,
+    cases: list[Case],
+    environment: Environment,
+    environments: dict[str, Environment] | None = None,
+) -> Result | None:
     """What `folder` already holds of this sweep. Raises if it holds anything else."""
     if (folder / reading.RESULT_FILE).exists():
         stored = reading.read_result(folder)
-        check_resumable(stored, cases, environment)
+        check_resumable(stored, cases, environment, environments)
         return stored
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give --out a new or empty folder.")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trainmark.spec.dataset import DataSet
+from trainmark.spec.frameworks import FRAMEWORKS, runtime_name
 from trainmark.spec.recipe import Recipe, Training
 from trainmark.spec.workload import CLASSES, WORKLOADS, Workload
 
@@ -34,7 +35,7 @@ class Case:
     recipe: Recipe
     data: DataSet
     image_size: int
-    device_type: str  # cpu or gpu
+    device_type: str  # cpu, gpu or ascend
     nodes: int
     devices: int  # in all
     cores_per_device: int
@@ -59,10 +60,28 @@ class Case:
     seed: int
     classes: int = CLASSES  # the network's outputs
     training: Training | None = None
+    python: str | None = None  # the framework's interpreter; None is the one that runs trainmark
+    options: dict[str, str] = field(default_factory=dict)  # of `switches.OPTIONS`
+
+    @property
+    def runtime(self) -> str:
+        return runtime_name(self.framework, self.python)
+
+    @property
+    def compiles(self) -> bool:
+        known = FRAMEWORKS.get(self.framework)  # a later release's result may name another
+        asked = self.switches.get("compile") or self.switches.get(
+            "onednn"
+        )  # which needs PaddlePaddle's compiler
+        return bool(asked or (known and known.always_compiles))
 
     @property
     def workload(self) -> Workload:
         return replace(WORKLOADS[self.model], classes=self.classes)
+
+    @property
+    def decayed_parameters(self) -> set[str]:
+        return {each.name for each in self.workload.parameters() if each.role in self.recipe.decayed_roles}
 
     @property
     def purpose(self) -> str:
@@ -155,7 +174,7 @@ class Job:
         case = self.case
         if self.purpose == FIT:
             # Memory peaks once the allocator has settled, and CUDA graphs are recorded.
-            return Window(warmup=4 if case.switches["compile"] else 1, steps=2, min_seconds=0)
+            return Window(warmup=4 if case.switches.get("compile") else 1, steps=2, min_seconds=0)
         return Window(case.warmup, case.steps, case.min_seconds)
 
     def cpus(self, rank: int) -> list[int]:

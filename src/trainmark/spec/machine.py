@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# By device type.
+DEVICE_NAMES = {"cpu": "a CPU", "gpu": "a GPU", "ascend": "an Ascend NPU"}
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -19,6 +22,7 @@ class Capabilities:
     # A brief fp32 matrix product on one core. It only serves to forecast a sweep's length.
     core_flops: float
     versions: dict[str, str]
+    accelerator: str = "gpu"  # the device type of `gpus`
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,19 @@ class Host:
     installed_gpus: list[str]
     versions: dict[str, str]
     variables: dict[str, str]
+    modules: list[str] | None = None  # the optional ones that the framework's interpreter has
 
 
 @dataclass(frozen=True)
 class Environment:
     host: Host
     framework: Capabilities
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A framework that does not load."""
+
+    framework: str
+    python: str | None
+    message: str

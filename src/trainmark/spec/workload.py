@@ -99,6 +99,12 @@ class Workload:
         yield Parameter("fc.weight", (self.classes, self.features), Role.CLASSIFIER_WEIGHT)
         yield Parameter("fc.bias", (self.classes,), Role.CLASSIFIER_BIAS)
 
+    def statistics(self) -> Iterator[tuple[str, int]]:
+        """The names and lengths of BatchNorm's running means and variances."""
+        for layer, _ in self.layers():
+            yield f"{layer.norm_name}.running_mean", layer.outputs
+            yield f"{layer.norm_name}.running_var", layer.outputs
+
     def training_flops(self, image_size: int) -> int:
         """Per image: the forward pass and both gradients of the convolutions and the classifier."""
         multiplications = 3 * self.classes * self.features

@@ -22,7 +22,7 @@ class Pace:
     seconds: float
 
 
-PACES = {"cpu": Pace(2, 1, 5, 20.0), "gpu": Pace(4, 26, 100, 30.0)}
+PACES = {"cpu": Pace(2, 1, 5, 20.0), **dict.fromkeys(("gpu", "ascend"), Pace(4, 26, 100, 30.0))}
 
 
 def memory_budget_bytes(host: Host) -> int:
@@ -30,7 +30,7 @@ def memory_budget_bytes(host: Host) -> int:
 
 
 def workers(device_type: str, cores: int) -> int:
-    if device_type == "gpu":
+    if device_type != "cpu":
         return min(max(2, cores - 1), 32)  # one core drives the GPU
     return max(2, cores // 8)
 
@@ -41,7 +41,7 @@ def activation_bytes(workload: Workload, image_size: int, precision: str) -> int
 
 def batch_size(device_type: str, cores: int, image_bytes: int, device_memory_bytes: int) -> int:
     """The usual batch, halved until it should fit. On few cores a small one keeps the steps short."""
-    batch = 256 if device_type == "gpu" else 32 if cores >= 4 else 16
+    batch = 256 if device_type != "cpu" else 32 if cores >= 4 else 16
     while batch > 2 and 1.25 * batch * image_bytes + _RANK_OVERHEAD_BYTES > device_memory_bytes:
         batch //= 2
     return batch

@@ -6,6 +6,7 @@ from trainmark.spec.machine import Environment
 _START_S = {"cpu": 6.0, "gpu": 20.0}
 _LAUNCHER_S = 4.0
 _COMPILE_S = 90.0
+_GRAPH_S = 15.0
 # The share of a lone convolution's rate that a whole step reaches.
 _CPU_EFFICIENCY = {"tuned": 0.6, "stock": 0.35}
 _GPU_FLOPS = 30e12
@@ -13,17 +14,17 @@ _TYPICAL_LARGEST_BATCH = {"cpu": 128, "gpu": 512}
 
 
 def run_seconds(case: Case, environment: Environment) -> float:
-    flops = _GPU_FLOPS
+    flops, kind = _GPU_FLOPS, "cpu" if case.device_type == "cpu" else "gpu"
     if case.device_type == "cpu":
         cores = min(case.cores_per_device, len(environment.host.cores) / case.devices)
         flops = environment.framework.core_flops * cores * _CPU_EFFICIENCY[case.profile]
         if case.precision != "fp32":
             flops *= 1.7 if case.precision in environment.framework.native_precisions["cpu"] else 0.1
-    batch = case.batch_size or _TYPICAL_LARGEST_BATCH[case.device_type]
+    batch = case.batch_size or _TYPICAL_LARGEST_BATCH[kind]
     step_s = batch * case.workload.training_flops(case.image_size) / flops
-    start_s = (
-        _START_S[case.device_type] + _LAUNCHER_S * (case.devices > 1) + _COMPILE_S * case.switches["compile"]
-    )
+    is_optimised = case.switches.get("compile") or case.switches.get("xla")
+    compile_s = _COMPILE_S if is_optimised else _GRAPH_S * case.compiles
+    start_s = _START_S[kind] + _LAUNCHER_S * (case.devices > 1) + compile_s
     if training := case.training:
         images = (case.data.images or 0) + (training.validation.images or 0) / 3  # no backward pass
         return start_s + training.schedule.epochs * images / batch * step_s

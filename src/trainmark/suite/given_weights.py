@@ -129,11 +129,7 @@ def _recognise(weights: Weights, setting: str) -> tuple[str, int]:
     for model, workload in WORKLOADS.items():
         expected[model] = {
             each.name: each.shape for each in replace(workload, classes=outputs).parameters()
-        } | {
-            f"{layer.norm_name}.running_{kind}": (layer.outputs,)
-            for layer, _ in workload.layers()
-            for kind in ("mean", "var")
-        }
+        } | {name: (length,) for name, length in workload.statistics()}
         if expected[model] == shapes and outputs:
             return model, outputs
     standard = expected[STANDARD_MODEL]

@@ -48,8 +48,9 @@ def make_training_job(plan: Plan, index: int, result: Result, passed_over: set[i
 
 
 def device_memory_bytes(plan: Plan, job: Job) -> int:
-    if job.case.device_type == "gpu":
-        return min(gpu.memory_bytes for gpu in plan.environment.framework.gpus[: job.case.devices])
+    if job.case.device_type != "cpu":
+        gpus = plan.environment_of(job.case).framework.gpus
+        return min(gpu.memory_bytes for gpu in gpus[: job.case.devices])
     return job.memory_budget_bytes // job.case.devices
 
 

@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from trainmark.data.index import Index
 from trainmark.data.loaders.feed import FeedSettings
 from trainmark.data.loaders.trial import Timing, Trial
+from trainmark.launch.interpreters import import_variables, interpreter_for
+from trainmark.launch.probing import probe_environment
 from trainmark.spec import loaders
 from trainmark.spec.errors import CheckFailure, UsageError
 from trainmark.spec.files import from_json
+from trainmark.spec.frameworks import REFERENCE
 from trainmark.spec.units import counted, format_bytes
 from trainmark.suite.loaders import decoder_for, prefetch_for, require_loader
 from trainmark.worker import nvml
@@ -36,6 +39,8 @@ class LoaderRequest:
     decoder: str | None
     seconds: float
     skip_bad_images: bool
+    framework: str = REFERENCE
+    python: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,22 +55,28 @@ class Measurement:
 def plan_trials(request: LoaderRequest, index: Index) -> list[Trial]:
     counts = request.workers or _default_workers()
     batch = request.batch_size or max(32, 4 * max(counts))
+    framework, python = request.framework, interpreter_for(request.framework, request.python)
+    # Only the framework's own loader needs the framework, and only another interpreter has other decoders.
+    is_probed = python or (framework != REFERENCE and loaders.FRAMEWORK in request.loaders)
+    modules = probe_environment(framework, python).host.modules if is_probed else None
     trials = []
     for loader in request.loaders:
-        require_loader(loader, has_gpu=loader == loaders.DALI_GPU and bool(nvml.installed_gpus()))
+        require_loader(loader, loader == loaders.DALI_GPU and bool(nvml.installed_gpus()), framework, modules)
         for workers in counts:
             settings = FeedSettings(
                 index_path=str(index.path),
                 fingerprint=index.header.fingerprint,
                 image_size=request.image_size,
-                decoder=decoder_for(loader, request.decoder),
+                decoder=decoder_for(loader, request.decoder, framework, modules),
                 workers=workers,
-                prefetch=prefetch_for(loader, workers, None, _PREFETCH),
+                prefetch=prefetch_for(loader, workers, None, _PREFETCH, framework),
                 skip_bad_images=request.skip_bad_images,
             )
             _require_memory(settings, batch)
             trials.append(
-                Trial(loader, "pytorch", settings, batch, _IMAGES_PER_WORKER * workers, request.seconds)
+                Trial(
+                    loader, framework, settings, batch, _IMAGES_PER_WORKER * workers, request.seconds, python
+                )
             )
     return trials
 
@@ -106,13 +117,18 @@ def _require_memory(settings: FeedSettings, batch: int) -> None:
 
 def _run(trial: Trial) -> Timing:
     command = [
-        sys.executable,
-        "-P",
+        trial.python or sys.executable,
         "-m",
         "trainmark.worker.loader_trial",
         json.dumps(dataclasses.asdict(trial)),
     ]
-    finished = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    finished = subprocess.run(
+        command,
+        env=os.environ | import_variables(trial.python),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+    )
     # Libraries print their own lines around ours.
     answers = [
         json.loads(line)["trial"] for line in finished.stdout.splitlines() if line.startswith('{"trial"')

@@ -3,32 +3,39 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from trainmark.launch.probing import probe_environment
 from trainmark.report.logs.writing import require_packages
 from trainmark.results.record import Goal
 from trainmark.spec import loaders
 from trainmark.spec.dataset import DataSet
 from trainmark.spec.errors import UsageError
+from trainmark.spec.frameworks import REFERENCE, runtime_name
 from trainmark.spec.job import Case
-from trainmark.spec.machine import Environment
+from trainmark.spec.machine import Environment, Missing
+from trainmark.spec.switches import OPTIONS, SWITCHES, frameworks_with
 from trainmark.suite import defaults
 from trainmark.suite.datasets import Found, find_data, made_sample
 from trainmark.suite.matrix import Request
 from trainmark.suite.resolving import resolve_case, with_devices
-from trainmark.suite.settings import TRAINING_SETTINGS, WINDOW_SETTINGS
+from trainmark.suite.runtimes import find_runtimes, require_safetensors
+from trainmark.suite.settings import SETTINGS, TRAINING_SETTINGS, WINDOW_SETTINGS
 from trainmark.suite.training import resolve_training
 from trainmark.suite.training_inputs import INPUT_SETTINGS, TrainingInputs, find_inputs
 
-_DEFAULTS = {"framework": "pytorch", "data": "sample"}
+_DEFAULTS = {"framework": REFERENCE, "data": "sample"}
 
 
 @dataclass(frozen=True)
 class Plan:
     cases: list[Case]
     goals: list[Goal]
-    environment: Environment
+    environment: Environment  # of the first case
     index_paths: dict[DataSet, str] = field(default_factory=dict)
     inputs: dict[int, TrainingInputs] = field(default_factory=dict)  # by training case
+    environments: dict[str, Environment] = field(default_factory=dict)  # by `Case.runtime`
+    missing: list[Missing] = field(default_factory=list)
+
+    def environment_of(self, case: Case) -> Environment:
+        return self.environments.get(case.runtime, self.environment)
 
 
 def make_plan(requests: list[Request], dry_run: bool, announce: Callable[[str], None]) -> Plan:
@@ -40,7 +47,9 @@ def make_plan(requests: list[Request], dry_run: bool, announce: Callable[[str], 
     }
     _add_inputs([request for request in requests if "recipe" in request], found, dry_run, announce)
     data = {setting: each.data for setting, each in found.items()}
-    plan = plan_for(requests, data, probe_environment(requests[0]["framework"]))
+    _refuse_foreign_switches(requests)
+    runtimes = find_runtimes(requests, announce)
+    plan = plan_for(runtimes.requests, data, runtimes.first, runtimes.environments, bool(runtimes.missing))
     if "sample" in found and not found["sample"].checked:
         found["sample"] = made_sample(found["sample"], dry_run, announce)
     cases = [
@@ -48,7 +57,7 @@ def make_plan(requests: list[Request], dry_run: bool, announce: Callable[[str], 
         for case in plan.cases
     ]
     index_paths = {each.data: str(each.checked.main.index.path) for each in found.values() if each.checked}
-    return replace(plan, cases=cases, index_paths=index_paths)
+    return replace(plan, cases=cases, index_paths=index_paths, missing=runtimes.missing)
 
 
 def _add_inputs(
@@ -66,12 +75,30 @@ def _add_inputs(
         request["inputs"] = known[key]
 
 
-def plan_for(requests: list[Request], data: dict[str, DataSet], environment: Environment) -> Plan:
-    requests = [settled for request in requests for settled in with_devices(_DEFAULTS | request, environment)]
-    plan = Plan([], [], environment)
+def plan_for(
+    requests: list[Request],
+    data: dict[str, DataSet],
+    environment: Environment,
+    environments: dict[str, Environment] | None = None,
+    is_partial: bool = False,
+) -> Plan:
+    """A partial plan lacks the requests of a missing framework, for which a setting may have been meant."""
+    plan = Plan([], [], environment, environments=environments or {})
+
+    def environment_for(request: Request) -> Environment:
+        return plan.environments.get(
+            runtime_name(request["framework"], request.get("python")), plan.environment
+        )
+
+    requests = [_DEFAULTS | request for request in requests]
+    requests = [
+        settled for request in requests for settled in with_devices(request, environment_for(request))
+    ]
     for request in requests:
+        environment = environment_for(request)
         counts = [other["devices"] for other in requests if other["device_type"] == request["device_type"]]
         if inputs := request.get("inputs"):
+            require_safetensors(request, environment)
             peers = [other["devices"] for other in requests if "inputs" in other]
             case = resolve_training(request, data[request["data"]], inputs, environment, peers, max(counts))
         else:
@@ -94,8 +121,19 @@ def plan_for(requests: list[Request], data: dict[str, DataSet], environment: Env
             plan.goals.append(goal)
         elif goal != plan.goals[plan.cases.index(case)]:
             raise UsageError("Two cases differ only in their repeats or limits. Merge them into one.")
-    _refuse_idle_settings(plan, {name for request in requests for name in request})
+    if not is_partial:
+        _refuse_idle_settings(plan, {name for request in requests for name in request})
     return plan
+
+
+def _refuse_foreign_switches(requests: list[Request]) -> None:
+    for name in (*(switch.name for switch in SWITCHES), *OPTIONS):
+        asking = {request["framework"] for request in requests if request.get(name)}
+        if asking and not asking.intersection(owners := frameworks_with(name)):
+            raise UsageError(
+                f"{SETTINGS[name].flag} applies only to {', '.join(owners)}. "
+                f"Add --framework {owners[0]}, or remove it."
+            )
 
 
 def _refuse_idle_settings(plan: Plan, given: set[str]) -> None:

@@ -1,12 +1,15 @@
 """From one request to a case that this host can run, or to the reason why it cannot."""
 
+import shutil
+
 from trainmark.spec import loaders
 from trainmark.spec.dataset import DataSet
 from trainmark.spec.errors import UsageError
+from trainmark.spec.frameworks import FRAMEWORKS, MPIRUN, REFERENCE
 from trainmark.spec.job import Case
-from trainmark.spec.machine import Environment
+from trainmark.spec.machine import DEVICE_NAMES, Environment
 from trainmark.spec.recipe import Recipe
-from trainmark.spec.switches import SWITCHES, resolve_switches
+from trainmark.spec.switches import OPTIONS, SWITCHES, frameworks_with, resolve_switches
 from trainmark.spec.units import counted, format_bytes
 from trainmark.spec.workload import STANDARD_IMAGE_SIZE, STANDARD_MODEL, WORKLOADS
 from trainmark.suite import defaults
@@ -22,6 +25,10 @@ _LARGEST_BUDGET_SHARE = 0.9
 def with_devices(request: Request, environment: Environment) -> list[Request]:
     """The request with its kind and count of devices settled. An open count is 1, and all GPUs."""
     gpus, host = len(environment.framework.gpus), environment.host
+    framework, accelerator = (
+        FRAMEWORKS[request.get("framework", REFERENCE)],
+        environment.framework.accelerator,
+    )
     if (
         not gpus
         and host.installed_gpus
@@ -30,19 +37,24 @@ def with_devices(request: Request, environment: Environment) -> list[Request]:
     ):
         raise UsageError(
             f"The driver sees {counted(len(host.installed_gpus), 'GPU')} and the framework can use none. "
-            f"Install a build for driver {host.gpu_driver}, or measure the processor with --device-type cpu."
+            f"Install a build of {framework.title} for driver {host.gpu_driver}, "
+            "or measure the processor with --device-type cpu."
         )
-    device_type = request.get("device_type", "gpu" if gpus else "cpu")
-    counts = (
-        [request["devices"]]
-        if "devices" in request
-        else sorted({1, gpus or 1} if device_type == "gpu" else {1})
-    )
-    if device_type == "gpu" and counts[-1] > gpus:
+    device_type = request.get("device_type", accelerator if gpus else "cpu")
+    if device_type not in framework.device_types:
+        able = [name for name, each in FRAMEWORKS.items() if device_type in each.device_types]
+        raise UsageError(
+            f"{framework.title} does not run on {DEVICE_NAMES[device_type]}. "
+            f"Use --framework {', '.join(able)}."
+        )
+    gpus = gpus if device_type == accelerator else 0
+    counts = [request["devices"]] if "devices" in request else sorted({1, gpus or 1})
+    if device_type != "cpu" and counts[-1] > gpus:
+        kind, visible = ("GPU", "CUDA") if device_type == "gpu" else ("Ascend NPU", "ASCEND_RT")
         remedy = "Lower --devices" if gpus else "Use --device-type cpu"
         raise UsageError(
-            f"The sweep needs {counted(counts[-1], 'GPU')}, and this host has {gpus}. "
-            f"{remedy}, or check CUDA_VISIBLE_DEVICES and the driver."
+            f"The sweep needs {counted(counts[-1], kind)}, and this host has {gpus}. "
+            f"{remedy}, or check {visible}_VISIBLE_DEVICES and the driver."
         )
     if device_type == "cpu" and counts[-1] > _MAX_RANKS_PER_CORE * len(host.cores):
         raise UsageError(
@@ -55,16 +67,20 @@ def with_devices(request: Request, environment: Environment) -> list[Request]:
 
 
 def resolve_case(request: Request, data: DataSet, environment: Environment, most_devices: int) -> Case:
-    device_type, devices = request["device_type"], request["devices"]
+    framework, device_type, devices = request["framework"], request["device_type"], request["devices"]
+    if devices > 1 and FRAMEWORKS[framework].starter == MPIRUN and not shutil.which("mpirun"):
+        raise UsageError(
+            "Horovod starts its ranks with Open MPI's mpirun, which is not on the PATH. Install it."
+        )
     workload = WORKLOADS[request.get("model", STANDARD_MODEL)]
     image_size = request.get("image_size", STANDARD_IMAGE_SIZE)
     cores = _cores_per_device(request, environment, most_devices)
-    requested_precision = request.get("precision", "amp" if device_type == "gpu" else "fp32")
-    precision = _precision(requested_precision, device_type, environment)
+    requested_precision = request.get("precision", "amp" if device_type != "cpu" else "fp32")
+    precision = _precision(requested_precision, framework, device_type, environment)
     scale = request.get("loss_scale", DYNAMIC_SCALE) if precision == "fp16" else None
     budget = _memory_budget(request, environment)
 
-    if device_type == "gpu":
+    if device_type != "cpu":
         memory = min(gpu.memory_bytes for gpu in environment.framework.gpus)
     else:  # from the total and not what is free, so that a resumed sweep picks the same batch
         memory = (budget or environment.host.memory_bytes * 2 // 3) // most_devices
@@ -74,17 +90,21 @@ def resolve_case(request: Request, data: DataSet, environment: Environment, most
         raise UsageError(f"BatchNorm cannot train on one image of {image_size} px. Raise --batch-size.")
 
     profile = request.get("profile", "tuned")
-    overrides = {switch.name: request[switch.name] for switch in SWITCHES if switch.name in request}
-    pace = defaults.PACES[device_type]
+    # In a sweep of several frameworks, a switch is for those that have it.
+    own = {
+        name for name in (*(each.name for each in SWITCHES), *OPTIONS) if framework in frameworks_with(name)
+    }
+    overrides = {each.name: request[each.name] for each in SWITCHES if each.name in own & request.keys()}
+    pace, modules = defaults.PACES[device_type], environment.host.modules
     loader = None if data.kind == "synthetic" else request.get("loader", loaders.SHARED)
     workers = request.get("workers", defaults.workers(device_type, cores))
     prefetch = request.get("prefetch", pace.prefetch)
     if loader:
-        require_loader(loader, has_gpu=device_type == "gpu")
-        prefetch = prefetch_for(loader, workers, request.get("prefetch"), pace.prefetch)
+        require_loader(loader, device_type == "gpu", framework, modules)
+        prefetch = prefetch_for(loader, workers, request.get("prefetch"), pace.prefetch, framework)
     has_window = "steps" in request or "duration" in request
     return Case(
-        framework=request["framework"],
+        framework=framework,
         model=workload.name,
         workload_fingerprint=workload.fingerprint(),
         recipe=Recipe(request["learning_rate"]) if "learning_rate" in request else Recipe(),
@@ -108,9 +128,10 @@ def resolve_case(request: Request, data: DataSet, environment: Environment, most
             precision,
             environment.framework.versions.get("cpu_kernels"),
             overrides,
+            framework,
         ),
         loader=loader,
-        decoder=decoder_for(loader, request.get("decoder")) if loader else None,
+        decoder=decoder_for(loader, request.get("decoder"), framework, modules) if loader else None,
         skip_bad_images=bool(loader and request.get("skip_bad_images")),
         workers=workers if loader else 0,
         prefetch=prefetch if loader else 0,
@@ -119,7 +140,21 @@ def resolve_case(request: Request, data: DataSet, environment: Environment, most
         min_seconds=request.get("duration", 0.0 if has_window else pace.seconds),
         memory_budget_bytes=budget,
         seed=request.get("seed", 0),
+        python=request.get("python"),
+        options=_options(request, own, profile),
     )
+
+
+def _options(request: Request, own: set[str], profile: str) -> dict[str, str]:
+    """Those that are left out are the framework's to choose."""
+    on_ascend = request["device_type"] == "ascend"
+    tuned = {"jit_level": "O2"} if on_ascend and profile == "tuned" else {}
+    options = {
+        name: str(value) for name, value in (tuned | request).items() if name in OPTIONS and name in own
+    }
+    if options.get("jit_level") == "O2" and not on_ascend:
+        raise UsageError("--jit-level O2 needs Ascend's graph engine. Use O0 or O1.")
+    return options
 
 
 def _gpus_hidden(environment: Environment) -> bool:
@@ -136,18 +171,17 @@ def _cores_per_device(request: Request, environment: Environment, most_devices: 
     return cores
 
 
-def _precision(requested: str, device_type: str, environment: Environment) -> str:
+def _precision(requested: str, framework: str, device_type: str, environment: Environment) -> str:
     native = environment.framework.native_precisions[device_type]
     possible = native + environment.framework.emulated_precisions[device_type]
+    subject = f"{FRAMEWORKS[framework].title} on this {DEVICE_NAMES[device_type].partition(' ')[2]}"
     if requested == "amp":
         mixed = [name for name in ("bf16", "fp16") if name in native]
         if not mixed:
-            raise UsageError("This processor has no bf16 or fp16 instructions for amp. Use --precision fp32.")
+            raise UsageError(f"{subject} has no bf16 or fp16 instructions for amp. Use --precision fp32.")
         return mixed[0]
     if requested not in possible:
-        raise UsageError(
-            f"This {device_type.upper()} has no {requested}. Choose from: {', '.join(possible)}."
-        )
+        raise UsageError(f"{subject} has no {requested}. Choose from: {', '.join(possible)}.")
     return requested
 
 

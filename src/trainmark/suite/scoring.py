@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainmark.launch.probing import probe_environment
 from trainmark.launch.supervisor import run_job
 from trainmark.launch.watch import RankState
 from trainmark.spec.errors import CheckFailure, UsageError
@@ -13,6 +12,7 @@ from trainmark.spec.events import EventReader, events_path
 from trainmark.spec.files import from_json, write_record
 from trainmark.spec.history import Score
 from trainmark.spec.job import EVALUATE, JOB_FILE, Case, GivenWeights, Job
+from trainmark.spec.machine import Missing
 from trainmark.spec.outcome import INTERRUPTED, OK
 from trainmark.spec.workload import STANDARD_IMAGE_SIZE
 from trainmark.suite.class_maps import outputs_for
@@ -21,11 +21,12 @@ from trainmark.suite.given_weights import CheckedWeights, find_weights
 from trainmark.suite.jobs import make_job
 from trainmark.suite.matrix import Request
 from trainmark.suite.planning import plan_for
+from trainmark.suite.runtimes import find_runtimes, require_safetensors
 from trainmark.suite.training_inputs import validation_of
 from trainmark.suite.values import LARGEST_BATCH
 
 # A score should not depend on the device, and there is no training step to compile.
-_DEFAULTS = {"framework": "pytorch", "precision": "fp32", "compile": False}
+_DEFAULTS = {"framework": "pytorch", "precision": "fp32", "compile": False, "xla": False}
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,13 @@ class Scored:
 
 
 def plan_scoring(
-    requests: list[Request], data: str, weights_name: str, announce: Callable[[str], None]
+    requests: list[Request],
+    data: str,
+    weights_name: str,
+    announce: Callable[[str], None],
+    missing: list[Missing] | None = None,
 ) -> tuple[CheckedWeights, list[Job]]:
+    """Frameworks that do not load are added to `missing`."""
     if any(request.get("batch_size") == LARGEST_BATCH for request in requests):
         raise UsageError("A score does not depend on the batch. Give --batch-size a number, or remove it.")
     checked, split = find_validation(data, bool(requests[0].get("skip_bad_images")), False, announce)
@@ -46,12 +52,16 @@ def plan_scoring(
 
     settled = {"data": data, "model": weights.model, "image_size": weights.image_size or STANDARD_IMAGE_SIZE}
     requests = [_DEFAULTS | settled | request for request in requests]
-    environment = probe_environment(requests[0]["framework"])
-    on_gpus = environment.framework.gpus and requests[0].get("device_type") != "cpu"
-    requests = [
-        {"devices": len(environment.framework.gpus) if on_gpus else 1} | request for request in requests
-    ]
-    plan = plan_for(requests, {data: describe_split("folder", checked, split)}, environment)
+    runtimes = find_runtimes(requests, announce)
+    if missing is not None:
+        missing += runtimes.missing
+    for request in runtimes.requests:
+        environment = runtimes.environment_for(request)
+        require_safetensors(request, environment)
+        gpus = 0 if request.get("device_type") == "cpu" else len(environment.framework.gpus)
+        request.setdefault("devices", gpus or 1)
+    described = {data: describe_split("folder", checked, split)}
+    plan = plan_for(runtimes.requests, described, runtimes.first, runtimes.environments)
     plan.cases[:] = [replace(case, classes=len(weights.classes), decoder="pillow") for case in plan.cases]
     jobs = [
         make_job(plan, index, EVALUATE, case.batch_size or 1, []) for index, case in enumerate(plan.cases)

@@ -8,6 +8,7 @@ from typing import Any
 from trainmark.spec.errors import UsageError
 from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.loaders import LOADERS
+from trainmark.spec.machine import DEVICE_NAMES
 from trainmark.spec.switches import SWITCHES
 from trainmark.spec.workload import WORKLOADS, Role
 from trainmark.suite import values
@@ -17,7 +18,7 @@ Axes = dict[str, list[Any]]
 
 DATA_KEYWORDS = ("sample", "synthetic")
 NAMED_RECIPES = ("nvidia-50", "nvidia-90", "nvidia-250", "mlperf", "small")
-PATH_SETTINGS = ("data", "val_data", "recipe", "weights")
+PATH_SETTINGS = ("data", "val_data", "recipe", "weights", "python")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "amp")
 
 
@@ -82,7 +83,13 @@ GROUPS = {
         Setting("batch_size", values.batch_size, "N|max", "per device; max finds the largest that fits"),
         _choice("profile", ("tuned", "stock"), "our fastest way (the default), or the framework as it comes"),
         _choice("framework", tuple(FRAMEWORKS), "the framework that trains"),
-        _choice("device_type", ("cpu", "gpu"), "default: gpu where there is one"),
+        Setting(
+            "python",
+            values.path,
+            "PATH",
+            "the framework's interpreter or environment (default: that of trainmark setup, or our own)",
+        ),
+        _choice("device_type", tuple(DEVICE_NAMES), "default: the accelerator, where there is one"),
         Setting(
             "cores_per_device",
             values.whole_number(1, 4096),
@@ -140,6 +147,18 @@ GROUPS = {
     ),
     "switches (the profile sets them; each can be set alone)": tuple(
         Setting(switch.name, values.on_or_off, "on|off", switch.description) for switch in SWITCHES
+    ),
+    "for one framework": (
+        Setting(
+            "intra_op_threads", values.whole_number(1, 4096), "N", "TensorFlow: threads within an operation"
+        ),
+        Setting("inter_op_threads", values.whole_number(1, 4096), "N", "TensorFlow: operations at a time"),
+        Setting(
+            "jit_level",
+            lambda text: values.one_of(("o0", "o1", "o2"))(text).upper(),
+            "O0|O1|O2",
+            "MindSpore: how far the graph is optimised (default: O0; tuned on Ascend, O2)",
+        ),
     ),
 }
 

@@ -86,10 +86,14 @@ def _axes(table: dict[str, Any], path: Path) -> Axes:
 def _path_entries(name: str, text: str, path: Path) -> list[str]:
     """A relative path starts from the suite file, so that the file works from any directory."""
     beside = str(path.parent / text)
-    keywords = NAMED_RECIPES if name == "recipe" else DATA_KEYWORDS
+    keywords: tuple[str, ...] = NAMED_RECIPES if name == "recipe" else DATA_KEYWORDS
     if text.strip() and text.lower() not in keywords and is_path(beside):
         return [beside]
     entries = SETTINGS[name].parse([text], f"In {path}, {name}")
+    if name == "python":  # a bare name is a command
+        keywords = tuple(
+            entry.lower() for entry in entries if "/" not in entry and not is_path(str(path.parent / entry))
+        )
     return [
         entry if entry.startswith(("~", "hf:")) or entry.lower() in keywords else str(path.parent / entry)
         for entry in entries

@@ -34,7 +34,7 @@ class Backlog:
 
     def __init__(self, plan: Plan, result: Result) -> None:
         self._plan, self._result = plan, result
-        self.run_seconds = [forecast.run_seconds(case, plan.environment) for case in plan.cases]
+        self.run_seconds = [forecast.run_seconds(case, plan.environment_of(case)) for case in plan.cases]
         # A case that fails gets no more runs until the next invocation.
         self.given_up: set[int] = set()
         # By training case, the repeats whose loss became non-finite. The other seeds still run.
@@ -141,7 +141,8 @@ class _Runner:
     def _train(self, job: Job, folder: Path) -> Run:
         result, kinds = self._store.result, self._plan.goals[job.case_index].logs
         earlier = [run for run in result.runs_of(job.case_index) if run.job.repeat == job.repeat]
-        logs = Logs(kinds, training_folder(result.folder, job), self._plan.environment, self._listener.warn)
+        environment = self._plan.environment_of(job.case)
+        logs = Logs(kinds, training_folder(result.folder, job), environment, self._listener.warn)
 
         def show(ranks: list[RankState]) -> None:
             self._listener.run_progressed(ranks)

@@ -9,6 +9,7 @@ from trainmark.spec.errors import UsageError
 from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment
 from trainmark.spec.recipe import Override, Recipe, Schedule, Training
+from trainmark.spec.switches import frameworks_with
 from trainmark.spec.units import counted
 from trainmark.suite.matrix import Request
 from trainmark.suite.recipe_files import default_recipe, read_recipe
@@ -36,7 +37,8 @@ def resolve_training(
             f"The recipe {name} takes {optimizer_batch:,} images a step, and the data has {data.images:,}. "
             "Use --recipe small, or lower --optimizer-batch-size."
         )
-    if optimizer_batch > values["batch_size"] * request["devices"] and request["device_type"] == "gpu":
+    has_graphs = request["device_type"] == "gpu" and request["framework"] in frameworks_with("cuda_graphs")
+    if optimizer_batch > values["batch_size"] * request["devices"] and has_graphs:
         if request.get("cuda_graphs"):
             raise UsageError("CUDA graphs cannot accumulate gradients. Remove --cuda-graphs.")
         values["cuda_graphs"] = False

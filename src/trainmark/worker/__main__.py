@@ -1,4 +1,4 @@
-"""`python -m trainmark.worker RUN_FOLDER` trains as the rank that the variable RANK names."""
+"""`python -m trainmark.worker RUN_FOLDER` trains as the rank that RANK, or Open MPI, names."""
 
 import contextlib
 import faulthandler
@@ -13,6 +13,7 @@ from types import FrameType
 from trainmark.spec.errors import RunFailure, is_disk_full
 from trainmark.spec.events import EventWriter, events_path, log_path
 from trainmark.spec.files import read_record
+from trainmark.spec.frameworks import FRAMEWORKS, MPIRUN
 from trainmark.spec.job import JOB_FILE, Job
 from trainmark.spec.lifeline import die_with_parent
 from trainmark.spec.outcome import DISK_FULL_EXIT_STATUS, OUT_OF_MEMORY
@@ -44,8 +45,15 @@ def _describe(error: Exception) -> tuple[str, str]:
     return "disk_full" if is_disk_full(error) else "error", f"{type(error).__name__}: {first_line}"
 
 
-def _run(folder: Path, rank: int) -> int:
+def _rank(job: Job) -> int:
+    if FRAMEWORKS[job.case.framework].starter == MPIRUN and job.case.devices > 1:
+        os.environ |= {name: os.environ[f"OMPI_COMM_WORLD_{name}"] for name in ("RANK", "LOCAL_RANK")}
+    return int(os.environ["RANK"])
+
+
+def _run(folder: Path) -> int:
     job = read_record(folder / JOB_FILE, Job)
+    rank = _rank(job)
     _prepare_process(job, rank, folder)
     events = EventWriter(events_path(folder, rank))
     events.write("start", rank=rank, host=platform.node(), pid=os.getpid(), cpus=job.cpus(rank))
@@ -66,7 +74,7 @@ def _run(folder: Path, rank: int) -> int:
 if __name__ == "__main__":
     die_with_parent()
     try:
-        status = _run(Path(sys.argv[1]), int(os.environ["RANK"]))
+        status = _run(Path(sys.argv[1]))
     except OSError as error:
         if not is_disk_full(error):
             raise

@@ -16,6 +16,8 @@ from trainmark.spec.machine import Capabilities
 # By torchvision's names and in its shapes.
 Weights = dict[str, NDArray[np.float32]]
 State = dict[str, NDArray[Any]]
+# The optimiser's names in a state. The first goes before a parameter's name.
+VELOCITY, LOSS_SCALE, CLEAN_STEPS = "velocity/", "loss_scale/scale", "loss_scale/clean_steps"
 
 
 class Reading(NamedTuple):
@@ -47,6 +49,15 @@ class Backend(Protocol):
     def load_state(self, state: State) -> None: ...
 
     def set_learning_rate(self, rate: float) -> None: ...
+
+    def parameter_count(self) -> int:
+        """Of the numbers that the framework itself trains."""
+
+    def apply_gradients(self, gradients: Weights) -> None:
+        """One step of the optimiser alone, on one rank and without a loss scale."""
+
+    def prefetching(self, feed: Feed) -> Feed:
+        """The same batches for `step`, perhaps already on the device."""
 
     def resident(self, batch: Batch) -> Callable[[], None]:
         """Copies a batch to the device once. Each call of the result trains one step on it."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import math
 import os
 import platform
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trainmark import __version__
+from trainmark.data.decode import available_decoders
 from trainmark.spec.machine import Host
 from trainmark.worker import nvml
 
@@ -25,6 +27,7 @@ _LIBRARIES = (
 )
 _RELEVANT_VARIABLE = re.compile(
     r"(CUDA|CUDNN|CUBLAS|NCCL|NVIDIA|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|GLOO|UCX|FI"
+    r"|TF|XLA|JAX|HOROVOD|OMPI_MCA|MS|HCCL|ASCEND|FLAGS"
     r"|OMP|GOMP|KMP|MKL|ONEDNN|DNNL|MALLOC)_\w+|GLIBC_TUNABLES|LD_PRELOAD|LD_LIBRARY_PATH"
 )
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|LICENSE|PRIVATE", re.I)
@@ -46,7 +49,17 @@ def describe_host() -> Host:
         installed_gpus=nvml.installed_gpus(),
         versions=_versions(),
         variables=relevant_variables(os.environ),
+        modules=optional_modules(),
     )
+
+
+def optional_modules() -> list[str]:
+    present = {
+        "simplejpeg": "simplejpeg" in available_decoders(),
+        "safetensors": importlib.util.find_spec("safetensors"),
+        "nvidia.dali": importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"),
+    }
+    return [name for name, is_present in present.items() if is_present]
 
 
 def relevant_variables(variables: Mapping[str, str]) -> dict[str, str]:
@@ -63,6 +76,11 @@ def relevant_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def cpu_name() -> str:
     found = re.search(r"^model name\s*: (.+)", _read(Path("/proc/cpuinfo")), re.M)
     return found[1].strip() if found else platform.machine()
+
+
+def cpu_features() -> set[str]:
+    found = re.search(r"^(?:flags|Features)\s*: (.+)", _read(Path("/proc/cpuinfo")), re.M)
+    return set(found[1].split()) if found else set()
 
 
 def usable_cores(cpus: set[int], root: Path = Path("/")) -> list[list[int]]:

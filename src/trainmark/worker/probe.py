@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 
 from trainmark.spec.lifeline import die_with_parent
@@ -13,4 +14,5 @@ if __name__ == "__main__":
     die_with_parent()
     host = describe_host()  # first, since a framework takes memory and may bind this thread to one core
     environment = Environment(host, import_backend(sys.argv[1]).probe())
-    print("\n" + json.dumps(dataclasses.asdict(environment)))
+    print("\n" + json.dumps(dataclasses.asdict(environment)), flush=True)
+    os._exit(0)  # a framework takes up to a second to unload

@@ -1,6 +1,6 @@
 """One rank's life, from a job to its last event."""
 
-import os
+import signal
 from dataclasses import asdict, replace
 
 from trainmark.data.decode import resizer_for
@@ -18,16 +18,20 @@ from trainmark.worker.host import peak_memory_bytes
 from trainmark.worker.loop import Loop
 from trainmark.worker.monitor import monitored
 from trainmark.worker.nvml import GpuSampler
+from trainmark.worker.rendezvous import local_rank
 from trainmark.worker.weights import starting_weights, weights_digest
 from trainmark.worker.window import Timer
 
 
 def run_rank(job: Job, rank: int, events: EventWriter) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     validation = _start_validation(job, rank)
     feed = _start_training_feed(job, rank)
     framework = import_backend(job.case.framework)
     try:
         backend = framework.create(job, rank)
+        signal.signal(signal.SIGTERM, on_sigterm)  # some frameworks take it for themselves
+        feed = feed and backend.prefetching(feed)
         _work(job, rank, Loop(backend, events), feed, validation)
     except Exception as error:
         if framework.is_out_of_memory(error):
@@ -51,7 +55,7 @@ def _feed_settings(job: Job, rank: int, index_path: str, fingerprint: str) -> Fe
         workers=case.workers,
         prefetch=case.prefetch,
         skip_bad_images=case.skip_bad_images,
-        gpu=int(os.environ.get("LOCAL_RANK", rank)),
+        gpu=local_rank(rank),
         smallest_crop=case.recipe.smallest_crop,
     )
 

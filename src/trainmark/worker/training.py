@@ -89,7 +89,7 @@ class Trainer:
         job = self._job
         batch = synthetic_batch(job.batch_size, job.case.image_size, 0, self._rank, job.case.classes)
         self._backend.set_learning_rate(0.0)
-        for _ in range(_COMPILED_REHEARSALS if job.case.switches["compile"] else 1):
+        for _ in range(_COMPILED_REHEARSALS if job.case.switches.get("compile") else 1):
             if job.accumulation > 1:
                 self._backend.step(batch, updates=False)
             self._backend.step(batch)

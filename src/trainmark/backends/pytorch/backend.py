@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, distributed
 from torch.utils.dlpack import from_dlpack
 
+from trainmark.backends.common.errors import is_lost_peer, is_out_of_memory
 from trainmark.backends.pytorch.capabilities import probe
 from trainmark.backends.pytorch.devices import Cpu, Gpu
 from trainmark.backends.pytorch.loader import TorchLoader as create_loader
@@ -18,14 +18,12 @@ from trainmark.backends.pytorch.meter import Meter
 from trainmark.backends.pytorch.model import Objective, ResNet
 from trainmark.backends.pytorch.optimizer import Optimizer
 from trainmark.backends.pytorch.ranks import join_ranks
-from trainmark.data.loaders.feed import Batch
+from trainmark.data.loaders.feed import Batch, Feed
 from trainmark.spec.job import Job
 from trainmark.worker.backend import Backend, Reading, State, Weights
+from trainmark.worker.rendezvous import local_rank
 
 __all__ = ["create", "create_loader", "is_lost_peer", "is_out_of_memory", "probe"]
-
-_OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "std::bad_alloc", "_alloc_failed")
-_LOST_PEER_SIGNS = ("by peer", "broken pipe", "remote process exited")
 
 
 class PyTorchBackend:
@@ -33,7 +31,7 @@ class PyTorchBackend:
         case, switches = job.case, job.case.switches
         self._switches, self._alone = switches, case.devices == 1
         on_gpu = case.device_type == "gpu"
-        self._hardware = hardware = Gpu(case, int(os.environ.get("LOCAL_RANK", rank))) if on_gpu else Cpu()
+        self._hardware = hardware = Gpu(case, local_rank(rank)) if on_gpu else Cpu()
         self.device = hardware.describe()
 
         self._network = ResNet(case.workload, switches.get("matmul_gradients", False))
@@ -75,6 +73,17 @@ class PyTorchBackend:
 
     def set_learning_rate(self, rate: float) -> None:
         self._optimizer.set_learning_rate(rate)
+
+    def parameter_count(self) -> int:
+        return sum(tensor.numel() for tensor in self._network.parameters() if tensor.requires_grad)
+
+    def apply_gradients(self, gradients: Weights) -> None:
+        for name, tensor in self._network.named_parameters():
+            tensor.grad = torch.empty_like(tensor).copy_(torch.from_numpy(gradients[name]))
+        self._optimizer.update()
+
+    def prefetching(self, feed: Feed) -> Feed:
+        return feed  # the host runs ahead of a GPU, so `step` copies early enough
 
     def resident(self, batch: Batch) -> Callable[[], None]:
         return functools.partial(self._train, *self._upload(batch))
@@ -159,12 +168,3 @@ def _on_host(tensors: dict[str, Tensor]) -> State:
 
 def create(job: Job, rank: int) -> Backend:
     return PyTorchBackend(job, rank)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """By its words, since the compiler, cuDNN, cuBLAS and the CPU's allocator each raise their own."""
-    return any(sign in str(error).lower() for sign in _OUT_OF_MEMORY_SIGNS)
-
-
-def is_lost_peer(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _LOST_PEER_SIGNS)

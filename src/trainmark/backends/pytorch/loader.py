@@ -5,13 +5,12 @@ import itertools
 import os
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from trainmark.data.loaders.feed import Batch, FeedSettings, Tally
-from trainmark.data.loaders.rows import Filled, RowFiller
+from trainmark.data.loaders.rows import Filled, RowFiller, batch_of
 from trainmark.data.loaders.sampling import Sampler
 from trainmark.spec.errors import RunFailure
 from trainmark.spec.lifeline import serve_parent_to_the_end
@@ -59,11 +58,7 @@ class TorchLoader:
             pixels, filled = next(self._batches)
         except RuntimeError as error:
             raise RunFailure("loader_died", str(error).strip().rpartition("\n")[2]) from error
-        if filled.error:
-            raise RunFailure("bad_image", filled.error)
-        self.tally.count(filled.fallbacks, filled.skipped)
-        images = np.array(filled.images, np.int32)
-        return Batch(pixels.numpy(), self._labels[images], images)
+        return batch_of(pixels.numpy(), filled, self._labels, self.tally)
 
     def close(self) -> None:
         del self._batches  # its finaliser stops the workers

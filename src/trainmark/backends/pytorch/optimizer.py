@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from trainmark.backends.pytorch.lars import Lars
 from trainmark.spec.job import Job
-
-_SCALE, _CLEAN_STEPS = "loss_scale/scale", "loss_scale/clean_steps"
+from trainmark.worker.backend import CLEAN_STEPS, LOSS_SCALE, VELOCITY
 
 
 class Optimizer:
@@ -19,7 +18,7 @@ class Optimizer:
         self._velocities = {}
         for name, tensor in network.named_parameters():
             velocity = self._optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
-            self._velocities[f"velocity/{name}"] = velocity
+            self._velocities[VELOCITY + name] = velocity
         self._optimizer.register_step_pre_hook(self._note_overflow)
 
         self._scaler = torch.GradScaler(device.type, case.loss_scale or 1, enabled=bool(case.loss_scale))
@@ -35,8 +34,9 @@ class Optimizer:
     def minimise(self, loss: Tensor, updates: bool = True) -> Tensor:
         """Returns a device scalar that is above 0 if the gradients overflowed and the step was skipped."""
         self._scaler.scale(loss / self._accumulation if self._accumulation > 1 else loss).backward()
-        if not updates:
-            return self._no
+        return self.update() if updates else self._no
+
+    def update(self) -> Tensor:
         self._skipped = self._yes  # unless fused, a skipped step never reaches the hook
         self._scaler.step(self._optimizer)
         self._scaler.update(self._static_scale)
@@ -46,14 +46,17 @@ class Optimizer:
     def state(self) -> dict[str, Tensor]:
         if not (scaler := self._scaler.state_dict()):
             return self._velocities
-        scale = {_SCALE: torch.tensor(scaler["scale"]), _CLEAN_STEPS: torch.tensor(scaler["_growth_tracker"])}
+        scale = {
+            LOSS_SCALE: torch.tensor(scaler["scale"]),
+            CLEAN_STEPS: torch.tensor(scaler["_growth_tracker"]),
+        }
         return self._velocities | scale
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         for name, velocity in self._velocities.items():
             velocity.copy_(state[name])
         if scaler := self._scaler.state_dict():
-            stored = {"scale": float(state[_SCALE]), "_growth_tracker": int(state[_CLEAN_STEPS])}
+            stored = {"scale": float(state[LOSS_SCALE]), "_growth_tracker": int(state[CLEAN_STEPS])}
             self._scaler.load_state_dict(scaler | stored)
 
     def _note_overflow(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

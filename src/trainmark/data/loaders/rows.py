@@ -4,9 +4,12 @@ import functools
 import os
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainmark.data.augment import random_crop
 from trainmark.data.decode import Decoder, Pixels, centre_into
-from trainmark.data.loaders.feed import FeedSettings, use_image
+from trainmark.data.loaders.feed import Batch, FeedSettings, Tally, use_image
 from trainmark.spec.errors import RunFailure
 
 
@@ -15,6 +18,15 @@ class Filled(NamedTuple):
     fallbacks: int
     skipped: list[str]
     error: str | None = None  # as text, since it crosses to another process
+
+
+def batch_of(pixels: Pixels, filled: Filled, labels: NDArray[np.int64], tally: Tally) -> Batch:
+    """Of rows that one worker filled."""
+    if filled.error:
+        raise RunFailure("bad_image", filled.error)
+    tally.count(filled.fallbacks, filled.skipped)
+    images = np.array(filled.images, np.int32)
+    return Batch(pixels, labels[images], images)
 
 
 class RowFiller:

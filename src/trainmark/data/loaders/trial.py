@@ -13,6 +13,7 @@ class Trial:
     batch_size: int
     images: int  # in a pass, at most
     seconds: float  # of passes from the page cache
+    python: str | None = None
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def mlperf_lines(story: Story) -> list[str]:
 
 def _submission(story: Story) -> dict[str, Any]:
     job, case, environment = story.job, story.job.case, story.environment
-    device = environment.framework.gpus[0].name if case.device_type == "gpu" else environment.host.cpu
+    device = environment.framework.gpus[0].name if case.device_type != "cpu" else environment.host.cpu
     follows_the_rules = (case.recipe.optimizer, story.training.schedule.shape) == ("lars", "polynomial")
     return {
         "submission_benchmark": "resnet",

@@ -1,0 +1,37 @@
+"""What the CUDA driver says of a GPU, numbered as every framework numbers it."""
+
+import ctypes
+from typing import Any
+from uuid import UUID
+
+from trainmark.spec.machine import Gpu
+
+_MAJOR, _MINOR = 75, 76  # of CUdevice_attribute
+
+
+def describe(index: int) -> Gpu:
+    name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _ask("cuDeviceGetName", index, name, len(name))
+    _ask("cuDeviceTotalMem_v2", index, ctypes.byref(memory))
+    _ask("cuDeviceGetAttribute", index, ctypes.byref(major), _MAJOR)
+    _ask("cuDeviceGetAttribute", index, ctypes.byref(minor), _MINOR)
+    return Gpu(name.value.decode(), memory.value, f"{major.value}.{minor.value}")
+
+
+def uuid(index: int) -> str:
+    """As NVML writes it."""
+    raw = ctypes.create_string_buffer(16)
+    _ask("cuDeviceGetUuid", index, raw)
+    return f"GPU-{UUID(bytes=raw.raw)}"
+
+
+def _ask(function: str, index: int, *arguments: Any) -> None:
+    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    status = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), index)
+        or getattr(driver, function)(*arguments, device)
+    )
+    if status:
+        raise RuntimeError(f"The CUDA driver answered {function} for GPU {index} with error {status}")

@@ -1,0 +1,98 @@
+"""For loaders whose library decodes. They are handed files, with the crops that every loader makes."""
+
+import copy
+import functools
+import io
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainmark.data.augment import Crop, random_crop
+from trainmark.data.decode import decode_with_pillow
+from trainmark.data.index import Index
+from trainmark.data.jpeg import plain_frame
+from trainmark.data.limits import check_pixels
+from trainmark.data.loaders.feed import Batch, FeedSettings, Tally, use_image
+from trainmark.data.loaders.sampling import Sampler
+from trainmark.spec.errors import RunFailure
+
+_ASKED, _SERVED, _FELL_BACK = range(3)
+_FAILED = -1
+
+
+class Row(NamedTuple):
+    content: bytes  # a JPEG, or else a BMP
+    crop: Crop
+    notes: tuple[int, int, int]  # they pass through the pipeline beside the pixels
+
+
+class RowReader:
+    def __init__(self, settings: FeedSettings, sampler: Sampler) -> None:
+        self._settings, self._sampler = settings, sampler
+
+    @functools.cached_property
+    def _index(self) -> Index:
+        return self._settings.open_index()
+
+    def rows(self, step: int) -> list[Row]:
+        images = self._sampler.images(step).tolist()
+        return [self._row(image, seed) for seed, image in enumerate(images, self._sampler.first_seed(step))]
+
+    def _row(self, image: int, seed: int) -> Row:
+        try:
+            served, (content, size, fell_back) = use_image(
+                self._index, image, seed, self._settings.skip_bad_images, _plain
+            )
+        except RunFailure:  # raised now, it would fail batches that come before this one
+            served, (content, size, fell_back) = _FAILED, _plain(b"P6 1 1 255 RGB")
+        return Row(
+            content, random_crop(*size, seed, self._settings.smallest_crop), (image, served, fell_back)
+        )
+
+
+def _plain(content: bytes) -> tuple[bytes, tuple[int, int], bool]:
+    """Libraries fill in a truncated JPEG and have their own ideas of CMYK, so Pillow decodes what is odd."""
+    if frame := plain_frame(content):
+        check_pixels(frame.width, frame.height)
+        return content, (frame.width, frame.height), False
+    image, bitmap = decode_with_pillow(content), io.BytesIO()
+    image.save(bitmap, "BMP")
+    return bitmap.getvalue(), image.size, True
+
+
+class EncodedFeed(ABC):
+    def __init__(self, settings: FeedSettings, sampler: Sampler) -> None:
+        self._settings, self._index = settings, settings.open_index()
+        self._sampler = copy.copy(sampler)  # the pipeline's threads use the original
+        self._step = 0
+        self.tally = Tally()
+
+    @abstractmethod
+    def _decoded(self) -> tuple[Any, NDArray[np.int32]]:
+        """The next batch's pixels, and its rows' notes."""
+
+    def __next__(self) -> Batch:
+        try:
+            pixels, notes = self._decoded()
+        except Exception:  # each library raises its own
+            self._name_bad_image(self._settings.prefetch + 1, may_skip=False)
+            raise
+        served = notes[:, _SERVED].copy()
+        if _FAILED in served:
+            self._name_bad_image(1, self._settings.skip_bad_images)
+            raise RunFailure(
+                "bad_image", f"Cannot read {self._index.describe(notes[served.argmin(), _ASKED])}"
+            )
+        skipped = [self._index.describe(image) for image in notes[notes[:, _ASKED] != served, _ASKED]]
+        self.tally.count(int(notes[:, _FELL_BACK].sum()), skipped)
+        self._step += 1
+        return Batch(pixels, self._index.labels[served], served)
+
+    def _name_bad_image(self, batches: int, may_skip: bool) -> None:
+        """A library's errors do not say which file it was, so Pillow tries the batches in question."""
+        sampler = self._sampler
+        for step in range(self._step, self._step + batches):
+            for seed, image in enumerate(sampler.images(step).tolist(), sampler.first_seed(step)):
+                use_image(self._index, image, seed, may_skip, decode_with_pillow)

@@ -1,0 +1,60 @@
+"""Settings that libraries read only as a process starts."""
+
+import os
+
+from trainmark.launch.interpreters import import_variables
+from trainmark.spec.frameworks import FRAMEWORKS
+from trainmark.spec.job import Case, Job
+
+# A GPU's host only copies batches. More threads would spin on the cores that decode.
+_GPU_HOST_THREADS = 2
+
+
+def process_variables(job: Job) -> dict[str, str]:
+    case = job.case
+    threads = case.cores_per_device
+    variables = import_variables(case.python) | {"PYTHONUNBUFFERED": "1"}
+    if case.device_type == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        threads = min(threads, _GPU_HOST_THREADS)
+    variables |= {
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    if case.switches.get("pin_threads"):
+        variables |= {"OMP_PROC_BIND": "close", "OMP_PLACES": "cores"}
+    if case.switches.get("keep_pages"):
+        variables["GLIBC_TUNABLES"] = _keeping_pages(case)
+    return variables | _of_the_framework(case, threads)
+
+
+def _keeping_pages(case: Case) -> str:
+    tunables = [
+        "glibc.malloc.mmap_max=0",
+        f"glibc.malloc.trim_threshold={2**46}",
+        # Small cached chunks would split the large free ones, and the heap would grow with each step.
+        "glibc.malloc.tcache_count=0",
+        "glibc.malloc.mxfast=0",
+    ]
+    if FRAMEWORKS[case.framework].always_compiles:
+        # Graphs run on threads of their own, whose arenas map large blocks whatever the limit.
+        tunables.append("glibc.malloc.arena_max=1")
+    return ":".join(filter(None, [os.environ.get("GLIBC_TUNABLES"), *tunables]))
+
+
+def _of_the_framework(case: Case, threads: int) -> dict[str, str]:
+    backend, on_cpu = FRAMEWORKS[case.framework].backend, case.device_type == "cpu"
+    if backend == "tensorflow" and on_cpu:
+        # Left alone, TensorFlow decides by the processor, which is what `stock` should measure.
+        is_decided = case.switches["onednn"] or "onednn" in case.switch_overrides
+        return {"TF_ENABLE_ONEDNN_OPTS": str(int(case.switches["onednn"]))} if is_decided else {}
+    if backend == "mindspore" and on_cpu:
+        # With AVX-512 its convolutions fall to a reference kernel that is a hundred times slower.
+        return {"ONEDNN_MAX_CPU_ISA": os.environ.get("ONEDNN_MAX_CPU_ISA", "AVX2")}
+    if backend == "jax":
+        return {"JAX_PLATFORMS": "cpu"} if on_cpu else {}
+    if backend == "paddle":
+        return {"FLAGS_paddle_num_threads": str(threads)}
+    return {}
