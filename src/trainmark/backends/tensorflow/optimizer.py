@@ -1,0 +1,35 @@
+"""The optimiser, on TensorFlow's own kernel. Keras's folds the rate into the velocity and decouples decay."""
+
+import tensorflow as tf
+
+from trainmark.spec.job import Case
+
+
+class Optimizer:
+    def __init__(self, weights: dict[str, tf.Variable], case: Case) -> None:
+        self._weights, self._recipe = weights, case.recipe
+        self._decayed = case.decayed_parameters
+        self.velocities = {name: tf.Variable(tf.zeros_like(each), False) for name, each in weights.items()}
+
+    def apply(self, gradients: list[tf.Tensor], rate: tf.Tensor) -> None:
+        recipe = self._recipe
+        for (name, weight), gradient in zip(self._weights.items(), gradients, strict=True):
+            is_decayed = name in self._decayed
+            push = gradient + recipe.weight_decay * weight if is_decayed else gradient
+            step = rate
+            if recipe.optimizer == "lars":  # whose velocity does hold the rate
+                trust = self._trust(weight, gradient) if is_decayed else 1.0
+                push, step = rate * trust * push, 1.0
+            tf.raw_ops.ResourceApplyMomentum(
+                var=weight.handle,
+                accum=self.velocities[name].handle,
+                lr=step,
+                grad=push,
+                momentum=recipe.momentum,
+                use_nesterov=recipe.optimizer == "nesterov",
+            )
+
+    def _trust(self, weight: tf.Variable, gradient: tf.Tensor) -> tf.Tensor:
+        size, slope = tf.norm(weight), tf.norm(gradient)
+        trust = self._recipe.trust_coefficient * size / (slope + self._recipe.weight_decay * size)
+        return tf.where((size > 0) & (slope > 0), trust, 1.0)

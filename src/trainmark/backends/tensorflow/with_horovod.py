@@ -1,0 +1,35 @@
+"""The TensorFlow backend, with Horovod's all-reduce in place of tf.distribute's."""
+
+from dataclasses import replace
+
+import horovod
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from trainmark.backends.tensorflow import backend
+from trainmark.backends.tensorflow.backend import create_loader, is_lost_peer, is_out_of_memory
+from trainmark.backends.tensorflow.ranks import Alone
+from trainmark.spec.job import Case, Job
+from trainmark.spec.machine import Capabilities
+from trainmark.worker.backend import Backend
+
+__all__ = ["create", "create_loader", "is_lost_peer", "is_out_of_memory", "probe"]
+
+
+class _Horovod(Alone):
+    def __init__(self, case: Case, rank: int) -> None:
+        hvd.init()
+
+    def sums(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """One by one, as DistributedGradientTape does. Horovod fuses those that are ready together."""
+        return [hvd.allreduce(tensor, op=hvd.Sum) for tensor in tensors]
+
+
+def probe() -> Capabilities:
+    found = backend.probe()
+    built = {"horovod": horovod.__version__, "horovod_collectives": "nccl" if hvd.nccl_built() else "mpi"}
+    return replace(found, versions=found.versions | built)
+
+
+def create(job: Job, rank: int) -> Backend:
+    return backend.TensorFlowBackend(job, rank, _Horovod)
