@@ -1,0 +1,52 @@
+"""MindSpore's three targets."""
+
+from dataclasses import replace
+
+import mindspore as ms
+from mindspore import device_context
+
+from trainmark.backends.common.capabilities import capabilities
+from trainmark.spec.job import Case
+from trainmark.spec.machine import Capabilities, Gpu
+from trainmark.worker.rendezvous import local_rank
+
+_TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
+_is_configured = False
+
+
+def configure(case: Case, rank: int) -> None:
+    global _is_configured
+    if _is_configured:  # MindSpore takes these once in a process
+        return
+    _is_configured = True
+    ms.set_device(_TARGETS[case.device_type], None if case.device_type == "cpu" else local_rank(rank))
+    ms.set_context(mode=ms.GRAPH_MODE, jit_config={"jit_level": case.options.get("jit_level", "O0")})
+    if case.device_type == "cpu":
+        device_context.cpu.op_tuning.threads_num(case.cores_per_device)
+    elif case.device_type == "gpu":
+        device_context.gpu.op_precision.conv_allow_tf32(case.precision == "tf32")
+        device_context.gpu.op_precision.matmul_allow_tf32(case.precision == "tf32")
+        if case.switches["cudnn_autotune"]:
+            tuning = device_context.gpu.op_tuning
+            for choose in (tuning.conv_fprop_algo, tuning.conv_dgrad_algo, tuning.conv_wgrad_algo):
+                choose("performance")
+    else:  # or fp32 would be Ascend's shortened HF32
+        device_context.ascend.op_precision.conv_allow_hf32(False)
+
+
+def probe() -> Capabilities:
+    gpu_count = device_context.gpu.device_count() if device_context.gpu.is_available() else 0
+    versions = {"mindspore": ms.__version__}
+    found = capabilities(versions, gpu_count, ("fp16",), ("fp16",), uses_half_instructions=False)
+    if not device_context.ascend.is_available():
+        return found
+    ms.set_device("Ascend")
+    (ms.Tensor(1.0) + 1).asnumpy()  # a device reports no memory until it has computed
+    npu = ms.hal.get_device_properties(0)
+    return replace(
+        found,
+        accelerator="ascend",
+        gpus=[Gpu(npu.name, npu.total_memory, "")] * device_context.ascend.device_count(),
+        native_precisions=found.native_precisions | {"ascend": ["fp32", "fp16"]},
+        emulated_precisions=found.emulated_precisions | {"ascend": []},
+    )

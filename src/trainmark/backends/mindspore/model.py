@@ -1,0 +1,99 @@
+"""The workload as MindSpore cells, in NCHW, which is the one layout that all its targets have."""
+
+import mindspore as ms
+from mindspore import Parameter, Tensor, nn, ops
+
+from trainmark.backends.common.layouts import DEVIATION, MEAN
+from trainmark.spec import workload as spec
+from trainmark.spec.recipe import Recipe
+from trainmark.spec.workload import Block, ConvNorm, Workload
+
+
+class ConvBatchNorm(nn.Cell):
+    def __init__(self, layer: ConvNorm) -> None:
+        super().__init__()
+        self.conv_name, self.norm_name = layer.conv_name, layer.norm_name
+        self.conv = nn.Conv2d(
+            layer.inputs, layer.outputs, layer.kernel, layer.stride, "pad", layer.padding, weight_init="zeros"
+        )
+        # Its momentum is the share that is kept.
+        self.norm = nn.BatchNorm2d(layer.outputs, eps=spec.BATCH_NORM_EPSILON, momentum=spec.BATCH_NORM_DECAY)
+
+    def named_tensors(self) -> dict[str, Parameter]:
+        return {
+            f"{self.conv_name}.weight": self.conv.weight,
+            f"{self.norm_name}.weight": self.norm.gamma,
+            f"{self.norm_name}.bias": self.norm.beta,
+            f"{self.norm_name}.running_mean": self.norm.moving_mean,
+            f"{self.norm_name}.running_var": self.norm.moving_variance,
+        }
+
+    def construct(self, inputs: Tensor) -> Tensor:
+        return self.norm(self.conv(inputs))
+
+
+class Bottleneck(nn.Cell):
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.reduce, self.spatial, self.expand = map(
+            ConvBatchNorm, (block.reduce, block.spatial, block.expand)
+        )
+        self.shortcut = ConvBatchNorm(block.shortcut) if block.shortcut else nn.Identity()
+
+    def construct(self, inputs: Tensor) -> Tensor:
+        branch = ops.relu(self.spatial(ops.relu(self.reduce(inputs))))
+        return ops.relu(self.expand(branch) + self.shortcut(inputs))
+
+
+class ResNet(nn.Cell):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.stem = ConvBatchNorm(workload.stem)
+        # After a ReLU, a border of zeros changes no maximum.
+        self.border = ops.Pad(((0, 0), (0, 0), *[(spec.POOL_PADDING, spec.POOL_PADDING)] * 2))
+        self.pool = nn.MaxPool2d(spec.POOL_KERNEL, spec.POOL_STRIDE, "valid")
+        self.blocks = nn.SequentialCell([Bottleneck(block) for stage in workload.stages for block in stage])
+        self.classifier = nn.Dense(workload.features, workload.classes, "zeros", "zeros")
+
+    def named_tensors(self) -> dict[str, Parameter]:
+        layers = [cell for _, cell in self.cells_and_names() if isinstance(cell, ConvBatchNorm)]
+        named = {name: tensor for layer in layers for name, tensor in layer.named_tensors().items()}
+        return named | {"fc.weight": self.classifier.weight, "fc.bias": self.classifier.bias}
+
+    def construct(self, images: Tensor) -> Tensor:
+        features = self.blocks(self.pool(self.border(ops.relu(self.stem(images)))))
+        return self.classifier(ops.mean(features, (2, 3)))
+
+
+class Normalised(nn.Cell):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean, self.deviation = (Tensor(each.reshape(1, 3, 1, 1)) for each in (MEAN, DEVIATION))
+
+    def construct(self, pixels: Tensor) -> Tensor:
+        return (ops.cast(ops.transpose(pixels, (0, 3, 1, 2)), ms.float32) - self.mean) / self.deviation
+
+
+class Objective(nn.Cell):
+    """The loss times a factor, and the loss."""
+
+    def __init__(self, network: nn.Cell, classes: int, recipe: Recipe) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, self.normalised = network, Normalised()
+        self.classes, self.mixes = classes, bool(recipe.mixup)
+        self.on, self.off = (
+            Tensor(share + recipe.label_smoothing / classes, ms.float32)
+            for share in (1 - recipe.label_smoothing, 0)
+        )
+        self.one_hot, self.cross_entropy = ops.OneHot(), ops.SoftmaxCrossEntropyWithLogits()
+
+    def construct(self, pixels: Tensor, labels: Tensor, mix: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+        images, targets = self.normalised(pixels), self.one_hot(labels, self.classes, self.on, self.off)
+        if self.mixes:
+            images, targets = _mixed(images, mix), _mixed(targets, mix)
+        loss = ops.mean(self.cross_entropy(self.network(images), targets)[0])
+        return loss * factor, ops.stop_gradient(loss)
+
+
+def _mixed(rows: Tensor, mix: Tensor) -> Tensor:
+    return mix * rows + (1 - mix) * ops.cat((rows[-1:], rows[:-1]))

@@ -1,0 +1,97 @@
+"""The graphs of a step: the gradients, and then their all-reduce and the update."""
+
+import math
+
+import mindspore as ms
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+
+from trainmark.backends.mindspore.model import Objective
+from trainmark.spec.job import Case
+
+Tensors = tuple[Tensor, ...]
+
+
+class Gradients(nn.Cell):
+    def __init__(self, objective: Objective, weights: ParameterTuple) -> None:
+        super().__init__(auto_prefix=False)
+        self.objective = objective
+        self.differentiated = ms.value_and_grad(objective, None, weights, has_aux=True)
+
+    def construct(
+        self, pixels: Tensor, labels: Tensor, mix: Tensor, factor: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        (_, loss), gradients = self.differentiated(pixels, labels, mix, factor)
+        return loss, gradients
+
+
+class Added(nn.Cell):
+    def construct(self, first: Tensors, second: Tensors) -> Tensors:
+        return tuple([first[place] + second[place] for place in range(len(first))])
+
+
+class Summed(nn.Cell):
+    """Over the ranks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.all_reduce = ops.AllReduce()
+
+    def construct(self, values: Tensor) -> Tensor:
+        return self.all_reduce(values)
+
+
+class AllSummed(nn.Cell):
+    """All gradients in one all-reduce."""
+
+    def __init__(self, weights: ParameterTuple) -> None:
+        super().__init__()
+        self.summed, self.shapes = Summed(), tuple(weight.shape for weight in weights)
+        self.sizes = tuple(map(math.prod, self.shapes))
+
+    def construct(self, gradients: Tensors) -> list[Tensor]:
+        parts = ops.split(self.summed(ops.cat([each.reshape(-1) for each in gradients])), self.sizes)
+        return [parts[place].reshape(self.shapes[place]) for place in range(len(parts))]
+
+
+class AllFinite(nn.Cell):
+    def construct(self, gradients: Tensors) -> Tensor:
+        return ops.stack([ops.isfinite(each).all() for each in gradients]).all()
+
+
+class Optimizer(nn.Cell):
+    """On the kernel of nn.Momentum, which itself has no place for LARS's rate."""
+
+    def __init__(self, weights: dict[str, Parameter], case: Case) -> None:
+        super().__init__(auto_prefix=False)
+        recipe = case.recipe
+        self.weights = ParameterTuple(weights.values())
+        self.velocities = self.weights.clone("velocity", "zeros")
+        self.is_decayed = tuple(name in case.decayed_parameters for name in weights)
+        self.is_lars, self.is_scaled = recipe.optimizer == "lars", bool(case.loss_scale)
+        self.decay, self.trust_coefficient = float(recipe.weight_decay), float(recipe.trust_coefficient)
+        self.momentum, self.one = Tensor(recipe.momentum, ms.float32), Tensor(1, ms.float32)
+        self.is_nesterov, self.apply_momentum = recipe.optimizer == "nesterov", ops.ApplyMomentum()
+
+    def construct(self, gradients: Tensors, rate: Tensor, scale: Tensor) -> Tensor:
+        for place in range(len(self.weights)):
+            weight, gradient = (
+                self.weights[place],
+                gradients[place] / scale if self.is_scaled else gradients[place],
+            )
+            push = gradient + self.decay * weight if self.is_decayed[place] else gradient
+            step = rate
+            if self.is_lars:  # whose velocity holds the rate
+                trust = self.trust(weight, gradient) if self.is_decayed[place] else self.one
+                push, step = rate * trust * push, self.one
+            if self.is_nesterov:  # the CPU's kernel ignores use_nesterov
+                velocity = self.momentum * self.velocities[place] + push
+                ops.assign(self.velocities[place], velocity)
+                ops.assign(weight, weight - step * (push + self.momentum * velocity))
+            else:
+                self.apply_momentum(weight, self.velocities[place], step, push, self.momentum)
+        return rate
+
+    def trust(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        size, slope = ops.sqrt(ops.square(weight).sum()), ops.sqrt(ops.square(gradient).sum())
+        trust = self.trust_coefficient * size / (slope + self.decay * size)
+        return ops.select(ops.logical_and(size > 0, slope > 0), trust, self.one)
