@@ -1,0 +1,123 @@
+"""The workload as PaddlePaddle layers."""
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from trainmark.backends.common.layouts import DEVIATION, MEAN
+from trainmark.spec import workload as spec
+from trainmark.spec.job import Case
+from trainmark.spec.workload import Block, ConvNorm, Workload
+
+_COMPUTE_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
+# The loop loads the weights.
+_UNSET = nn.initializer.Constant(0.0)
+
+
+@paddle.jit.to_static(full_graph=True)
+def compiled_convolution(
+    inputs: Tensor, weight: Tensor, stride: int, padding: int, is_training: bool
+) -> Tensor:
+    """Only compiled code reaches oneDNN, and there its BatchNorm loses the running statistics.
+
+    The clone brings the result out of oneDNN's layout. `is_training` keeps a program that was traced without
+    gradients from being used for training.
+    """
+    return functional.conv2d(inputs, weight, None, stride, padding).clone()
+
+
+class ConvBatchNorm(nn.Layer):
+    def __init__(self, layer: ConvNorm, layout: str) -> None:
+        super().__init__()
+        self._layer = layer
+        self._uses_onednn = paddle.get_flags("FLAGS_use_onednn")["FLAGS_use_onednn"]
+        self.conv = nn.Conv2D(
+            layer.inputs,
+            layer.outputs,
+            layer.kernel,
+            layer.stride,
+            layer.padding,
+            weight_attr=_UNSET,
+            bias_attr=False,
+            data_format=layout,
+        )
+        # Its momentum is the share that is kept.
+        self.norm = nn.BatchNorm2D(
+            layer.outputs, spec.BATCH_NORM_DECAY, spec.BATCH_NORM_EPSILON, data_format=layout
+        )
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        conv, norm = self._layer.conv_name, self._layer.norm_name
+        return {
+            f"{conv}.weight": self.conv.weight,
+            f"{norm}.weight": self.norm.weight,
+            f"{norm}.bias": self.norm.bias,
+            f"{norm}.running_mean": self.norm._mean,
+            f"{norm}.running_var": self.norm._variance,
+        }
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self._uses_onednn:
+            return self.norm(self.conv(inputs))
+        layer = self._layer
+        return self.norm(
+            compiled_convolution(inputs, self.conv.weight, layer.stride, layer.padding, self.training)
+        )
+
+
+class Bottleneck(nn.Layer):
+    def __init__(self, block: Block, layout: str) -> None:
+        super().__init__()
+        self.reduce, self.spatial, self.expand = (
+            ConvBatchNorm(layer, layout) for layer in (block.reduce, block.spatial, block.expand)
+        )
+        self.shortcut = ConvBatchNorm(block.shortcut, layout) if block.shortcut else nn.Identity()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        branch = functional.relu(self.spatial(functional.relu(self.reduce(inputs))))
+        return functional.relu(self.expand(branch) + self.shortcut(inputs))
+
+
+class ResNet(nn.Layer):
+    def __init__(self, workload: Workload, layout: str) -> None:
+        super().__init__()
+        self.stem = ConvBatchNorm(workload.stem, layout)
+        self.pool = nn.MaxPool2D(spec.POOL_KERNEL, spec.POOL_STRIDE, spec.POOL_PADDING, data_format=layout)
+        self.blocks = nn.Sequential(
+            *(Bottleneck(block, layout) for stage in workload.stages for block in stage)
+        )
+        self.average = nn.AdaptiveAvgPool2D(1, data_format=layout)
+        self.classifier = nn.Linear(workload.features, workload.classes, weight_attr=_UNSET)
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        layers = [layer for layer in self.sublayers() if isinstance(layer, ConvBatchNorm)]
+        named = {name: tensor for layer in layers for name, tensor in layer.named_tensors().items()}
+        return named | {"fc.weight": self.classifier.weight, "fc.bias": self.classifier.bias}
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.blocks(self.pool(functional.relu(self.stem(images))))
+        return self.classifier(self.average(features).flatten(1))
+
+
+class Objective(nn.Layer):
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self._case, self._is_nhwc = case, case.switches["channels_last"]
+        self.network = ResNet(case.workload, "NHWC" if self._is_nhwc else "NCHW")
+        self._mean, self._deviation = paddle.to_tensor(MEAN), paddle.to_tensor(DEVIATION)
+
+    def logits(self, pixels: Tensor, mix: Tensor | None = None) -> Tensor:
+        images = _mixed((pixels.astype("float32") - self._mean) / self._deviation, mix)
+        compute_type = _COMPUTE_TYPES.get(self._case.precision)
+        with paddle.amp.auto_cast(compute_type is not None, dtype=compute_type or "float16"):
+            logits = self.network(images if self._is_nhwc else images.transpose([0, 3, 1, 2]))
+        return logits.astype("float32")
+
+    def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None) -> Tensor:
+        targets = _mixed(functional.one_hot(labels, self._case.classes), mix)
+        targets = functional.label_smooth(targets, epsilon=self._case.recipe.label_smoothing)
+        return functional.cross_entropy(self.logits(pixels, mix), targets, soft_label=True)
+
+
+def _mixed(rows: Tensor, mix: Tensor | None) -> Tensor:
+    return rows if mix is None else mix * rows + (1 - mix) * paddle.roll(rows, 1, 0)

@@ -1,0 +1,29 @@
+"""Joining the other ranks, with paddle.distributed."""
+
+import os
+
+from paddle import distributed
+
+from trainmark.spec.job import Case
+from trainmark.worker.rendezvous import exchange_addresses, local_rank
+
+# The supervisor finds hangs.
+_NO_TIMEOUT_S = "86400"
+
+
+def join_ranks(case: Case, rank: int) -> None:
+    addresses = exchange_addresses(rank, case.devices)
+    host, _, port = addresses[0].rpartition(":")
+    os.environ |= {
+        "PADDLE_DISTRI_BACKEND": "nccl" if case.device_type == "gpu" else "gloo",
+        "PADDLE_TRAINER_ID": str(rank),
+        "PADDLE_TRAINERS_NUM": str(case.devices),
+        "PADDLE_CURRENT_ENDPOINT": addresses[rank],
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses),
+        "PADDLE_MASTER": addresses[0],
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "FLAGS_selected_gpus": str(local_rank(rank)),
+        "FLAGS_stop_check_timeout": _NO_TIMEOUT_S,
+    }
+    distributed.init_parallel_env()
