@@ -1,0 +1,89 @@
+"""`python -m trainmark.worker.parity FOLDER` answers the questions of `spec.parity` for the job there."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainmark.data.synthetic import synthetic_batch
+from trainmark.spec import parity
+from trainmark.spec.files import read_record
+from trainmark.spec.job import JOB_FILE, Job
+from trainmark.spec.lifeline import die_with_parent
+from trainmark.spec.recipe import Recipe
+from trainmark.spec.workload import Role, Workload
+from trainmark.worker.backend import Weights, import_backend
+from trainmark.worker.weights import initial_weights
+
+
+def telling_weights(workload: Workload, seed: int) -> Weights:
+    """No scale or variance is 0 or 1, and no shift or mean is 0, so that no layer can be wrong unseen."""
+    weights, draws = initial_weights(workload, seed), np.random.default_rng([seed, 1])
+    for parameter in workload.parameters():
+        if parameter.role is Role.NORM_SCALE:
+            # At 1, the sum of sixteen branches would amplify rounding.
+            around = 0.2 if parameter.name.endswith("bn3.weight") else 1
+            weights[parameter.name] = (around * draws.uniform(0.8, 1.2, parameter.shape)).astype(np.float32)
+        elif parameter.role in (Role.NORM_SHIFT, Role.CLASSIFIER_BIAS):
+            weights[parameter.name] = draws.normal(0, 0.1, parameter.shape).astype(np.float32)
+    for name, length in workload.statistics():
+        values = draws.uniform(0.5, 1.5, length) if name.endswith("var") else draws.normal(0, 0.1, length)
+        weights[name] = values.astype(np.float32)
+    return weights
+
+
+def _of_the_network(job: Job) -> dict[str, Any]:
+    case = replace(job.case, recipe=parity.STEP_RECIPE)
+    backend = import_backend(case.framework).create(replace(job, case=case), 0)
+    before = telling_weights(case.workload, job.seed)
+    batch = synthetic_batch(job.batch_size, case.image_size, job.seed, 0)
+    backend.load_weights(before)
+    logits = backend.logits(batch)
+    backend.set_learning_rate(parity.STEP_RATE)
+    backend.step(batch, parity.STEP_MIX)
+    backend.synchronise()
+    answers = {
+        f"{parity.PARAMETERS.name}/": backend.parameter_count(),
+        f"{parity.LOGITS.name}/": logits,
+        f"{parity.LOSS.name}/": backend.readings()[0].loss,
+    }
+    for name, after in backend.export_weights().items():
+        check = parity.STATISTICS if ".running_" in name else parity.UPDATE
+        answers[f"{check.name}/{name}"] = after - before[name]
+    return answers
+
+
+def _of_the_optimizer(job: Job, recipe: Recipe) -> dict[str, Any]:
+    """On the tiny network, which has every kind of tensor and compiles quickly."""
+    case = replace(job.case, model="tiny", recipe=recipe)
+    backend = import_backend(case.framework).create(replace(job, case=case), 0)
+    before, draws = telling_weights(case.workload, job.seed), np.random.default_rng([job.seed, 2])
+    shapes = {parameter.name: parameter.shape for parameter in case.workload.parameters()}
+    backend.load_weights(before)
+    for rate in parity.OPTIMIZER_RATES:
+        backend.set_learning_rate(rate)
+        backend.apply_gradients(
+            {name: 0.1 * draws.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        )
+    after = backend.export_weights()
+    return {
+        f"{parity.OPTIMIZER.name}/{name} under {recipe.optimizer}": after[name] - before[name]
+        for name in shapes
+    }
+
+
+def _answer(folder: Path) -> None:
+    job = read_record(folder / JOB_FILE, Job)
+    answers = _of_the_network(job)
+    for recipe in parity.OPTIMIZER_RECIPES:
+        answers |= _of_the_optimizer(job, recipe)
+    np.savez(folder / parity.ANSWERS_FILE, **answers)
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    _answer(Path(sys.argv[1]))
+    os._exit(0)  # a framework takes up to a second to unload
