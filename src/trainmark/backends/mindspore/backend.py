@@ -107,8 +107,9 @@ class MindSporeBackend(PacedBackend):
         return own_loss, False
 
     def _update(self, gradients: step.Tensors) -> None:
-        self._optimizer(ms.mutable(gradients), _number(self._rate), _number(self._loss_scale.value))
-        ms.runtime.synchronize()
+        self._optimizer(ms.mutable(gradients), _number(self._rate), _number(self._loss_scale.value)).asnumpy()
+        if self._case.device_type != "cpu":
+            ms.runtime.synchronize()
 
     def _sum_over_ranks(self, values: Floats) -> Floats:
         return np.array(self._sum(Tensor(values)).asnumpy())

@@ -1,8 +1,11 @@
 """Joining the other ranks. MindSpore's ranks meet at a scheduler, which `python -m` of this module runs."""
 
+import contextlib
 import os
+import socket
 import subprocess
 import sys
+import time
 
 import mindspore as ms
 from mindspore import communication
@@ -13,6 +16,7 @@ from trainmark.worker.rendezvous import exchange_addresses
 
 # The supervisor finds hangs.
 _NO_TIMEOUT_S = "86400"
+_POLL_S = 0.1
 
 
 def join_ranks(case: Case, rank: int) -> None:
@@ -33,8 +37,17 @@ def join_ranks(case: Case, rank: int) -> None:
             env=os.environ | {"MS_ROLE": "MS_SCHED"},
             preexec_fn=serve_parent_to_the_end,
         )
+    _wait_for_scheduler(host, int(port))
     os.environ |= {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank)}
     communication.init()
+
+
+def _wait_for_scheduler(host: str, port: int) -> None:
+    """A rank that has once been refused may go on failing for a minute."""
+    while True:
+        with contextlib.suppress(ConnectionRefusedError), socket.create_connection((host, port)):
+            return
+        time.sleep(_POLL_S)
 
 
 if __name__ == "__main__":
