@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench test lint peers
+.PHONY: bench test lint peers frameworks
 
 # Pass flags as in: make bench ARGS="--devices 1,2"
 bench: .venv/installed
@@ -19,6 +19,10 @@ lint: .venv/installed-dev
 # DALI, TensorFlow, webdataset, timm and TensorBoard, without which the tests against them skip.
 peers: .venv/installed-dev
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[peers]"
+
+# Each in an environment of its own, without which its tests skip. Horovod needs Open MPI and Python 3.11.
+frameworks: .venv/installed-dev
+	for name in tensorflow mindspore jax paddle horovod; do $(BIN)/trainmark setup $$name || exit; done
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("trainmark needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

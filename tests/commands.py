@@ -14,6 +14,7 @@ import psutil
 from trainmark.spec.events import EventReader
 
 TRAINMARK = [sys.executable, "-m", "trainmark"]
+PRETRAINED = "hf:timm/resnet50.a1_in1k"
 # Later flags override these.
 QUICK = shlex.split(
     "--device-type cpu --model tiny --image-size 32 --batch-size 8 --data synthetic --repeats 1 --out out"

@@ -4,9 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from commands import PRETRAINED
 from hypothesis import settings
 
 from trainmark.data.sample import sample_jpeg
+from trainmark.spec.errors import UsageError
+from trainmark.suite.given_weights import find_weights
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +21,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINMARK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("jax")))
         yield
 
 
@@ -54,6 +58,14 @@ def two_splits(tmp_path_factory):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{serial}.jpg").write_bytes(sample_jpeg(serial % 4 * 2, serial))
     return root
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    try:
+        return find_weights(PRETRAINED)
+    except UsageError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

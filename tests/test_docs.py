@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from trainmark.analysis import checks, training
+from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.outcome import REMEDIES
+from trainmark.spec.parity import CHECKS
 from trainmark.suite.matrix import expand
 from trainmark.suite.settings import GROUPS, TRAINING_GROUPS
 from trainmark.suite.suitefile import read_suite
@@ -14,17 +16,18 @@ WARNING_CODES = re.findall(r'Doubt\(\s*"(\w+)"', Path(checks.__file__).read_text
 
 
 @pytest.mark.parametrize(
-    ("page", "names"),
+    ("pages", "names"),
     [
-        ("bench.md", [setting.flag for group in GROUPS.values() for setting in group]),
+        ("bench.md frameworks.md", [setting.flag for group in GROUPS.values() for setting in group]),
+        ("frameworks.md", [*FRAMEWORKS, *(check.name for check in CHECKS)]),
         ("training.md", [setting.flag for group in TRAINING_GROUPS.values() for setting in group]),
         ("training.md", re.findall(r'Finding\(\s*"(\w+)"', Path(training.__file__).read_text())),
         ("bench.md", list(REMEDIES)),
         ("method.md", WARNING_CODES),
     ],
 )
-def test_every_flag_and_code_is_documented(page, names):
-    text = (PROJECT / "docs" / page).read_text()
+def test_every_flag_and_code_is_documented(pages, names):
+    text = "".join((PROJECT / "docs" / page).read_text() for page in pages.split())
     assert names and [name for name in names if f"`{name}`" not in text] == []
 
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
-from commands import evaluate
+from commands import PRETRAINED, evaluate
 from data_sets import data, jpeg
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,16 +22,7 @@ from trainmark.suite.class_maps import map_classes
 from trainmark.suite.given_weights import find_weights
 from trainmark.worker.evaluation import tally
 
-PRETRAINED = "hf:timm/resnet50.a1_in1k"
 CHECKPOINT = next((Path(__file__).parent / "fixtures/format-1/trained").glob("training/*/checkpoint-*"), None)
-
-
-@pytest.fixture(scope="module")
-def pretrained():
-    try:
-        return find_weights(PRETRAINED)
-    except UsageError as error:
-        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,126 @@
+"""What every backend must do."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import records
+from commands import PRETRAINED, Background, bench, evaluate, events, train, wait_for, warning_codes
+from data_sets import data
+from frameworks import inside, require
+from reference import difference
+
+from trainmark.launch.variables import process_variables
+from trainmark.spec.frameworks import FRAMEWORKS
+from trainmark.worker.tensorfiles import read_tensors
+
+OUT = Path("out")
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return require(request.param)
+
+
+@pytest.fixture(scope="module")
+def flags(two_splits, tmp_path_factory):
+    """Two ranks that accumulate and mix, on TFRecords."""
+    shards = tmp_path_factory.mktemp("contract") / "tfrecord"
+    data("convert", two_splits, shards, "--to", "tfrecord")
+    recipe = ("--optimizer-batch-size", 16, "--epochs", 4, "--mixup", 0.2, "--learning-rate", 0.2)
+    return ("--data", shards, "--devices", 2, *recipe)
+
+
+@pytest.fixture(scope="module")
+def trained(flags, tmp_path_factory):
+    @functools.cache
+    def case(framework):
+        out = tmp_path_factory.mktemp(framework)
+        return out, train(*flags, "--framework", framework, "--out", out)["cases"][0]["runs"][0]
+
+    return case
+
+
+def final_state(out):
+    return read_tensors(max(out.glob("training/*/checkpoint-*")))[0]
+
+
+def test_two_ranks_end_with_identical_weights_and_the_loss_falls(framework, trained):
+    out, run = trained(framework)
+    [first], [second] = (events(out / "runs/001-case1", rank, "end") for rank in (0, 1))
+    assert first["weights_digest"] == second["weights_digest"]
+    assert first["first_images"] != second["first_images"]
+    assert run["epochs"][-1]["loss"] < 0.95 * run["epochs"][0]["loss"]
+
+
+def test_two_ranks_follow_pytorchs_curve(framework, trained):
+    ours, theirs = (
+        [(each["loss"], each["validation_loss"]) for each in trained(name)[1]["epochs"][:2]]
+        for name in (framework, "pytorch")
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=2e-3)
+
+
+def test_a_killed_rank_is_named_and_the_run_resumes_to_the_same_bits(framework, trained, flags):
+    launch = OUT / "runs/001-case1"
+    often = ("--checkpoint-interval", 0.001)
+    with Background(OUT, *flags, *often, "--framework", framework, command="train") as running:
+        wait_for(lambda: len(events(launch, 0, "checkpoint")) >= 2, patience_s=300)
+        psutil.Process(events(launch, 1, "start")[0]["pid"]).kill()
+        [killed] = running.finish()["cases"][0]["runs"]
+    assert killed["code"] == "rank_died" and killed["message"].startswith("Rank 1 ")
+
+    [run] = train(*flags, "--framework", framework, "--resume")["cases"][0]["runs"]
+    assert 0 < run["resumed_at_steps"][0] < run["steps"]
+    np.testing.assert_equal(final_state(OUT), final_state(trained(framework)[0]))
+
+
+def test_pytorch_scores_a_checkpoint_as_its_own_framework_did(framework, trained, two_splits):
+    out, run = trained(framework)
+    score = evaluate(two_splits, max(out.glob("training/*/checkpoint-*")))
+    assert score["loss"] == pytest.approx(run["epochs"][-1]["validation_loss"], rel=1e-3)
+
+
+def test_a_stock_benchmark_reads_shards_with_the_frameworks_loader(framework, class_folders):
+    data("convert", class_folders, "shards", "--to", "webdataset")
+    own = FRAMEWORKS[framework].own_loader
+    flags = ("--framework", framework, "--profile", "stock", "--loader", "framework" if own else "trainmark")
+    [case] = bench(*flags, "--data", "shards", "--steps", 3)["cases"]
+    assert (case["status"], case["loader_name"]) == ("ok", own.name if own else "trainmark")
+    assert "recompiled" not in warning_codes(case)
+    assert {path.name for path in Path().iterdir()} == {"out", "shards"}
+
+
+def scaled_job(framework):
+    """PaddlePaddle has no fp16 on a CPU, so there the scale is tried in fp32."""
+    job = records.job(framework=framework, model="tiny", image_size=32, batch_size=8, precision="fp16")
+    precision = "fp32" if framework == "paddle" else "fp16"
+    return replace(job, case=replace(job.case, precision=precision, cores_per_device=1))
+
+
+def test_a_loss_scale_cancels_out_and_an_overflow_skips_the_step(framework):
+    job = scaled_job(framework)
+    overflowing = float("inf") if framework == "paddle" else 2.0**40
+    low, high, overflow = inside(
+        framework, "scaled_steps", job, [64.0, 256.0, overflowing], variables=process_variables(job)
+    )
+    assert (low[:2], high[:2], overflow[:2]) == ((False, 64), (False, 256), (True, overflowing / 2))
+    assert difference(low[2], high[2]) < 0.02 and not any(overflow[2])
+
+
+@pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name != "pytorch"])  # test_eval.py has that
+def test_the_pretrained_weights_get_117_of_the_125_photos(name, real_data, pretrained):
+    score = evaluate(real_data / "photos", PRETRAINED, "--framework", require(name), "--batch-size", 25)
+    assert (score["images"], score["top1"] * 1.25) == (125, pytest.approx(117, abs=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("profile", ["stock", "tuned"])
+def test_all_gpus_train_in_mixed_precision(framework, profile, gpu_count, class_folders):
+    flags = ("--framework", framework, "--device-type", "gpu", "--devices", gpu_count, "--profile", profile)
+    [case] = bench(*flags, "--data", class_folders, "--warmup", 10, "--steps", 50)["cases"]
+    assert case["precision"] in ("bf16", "fp16") and "recompiled" not in warning_codes(case)
+    assert case["runs"][0]["last_loss"] < case["runs"][0]["first_loss"]
