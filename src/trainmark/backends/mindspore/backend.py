@@ -100,7 +100,7 @@ class MindSporeBackend(PacedBackend):
             return own_loss, False
         if self._case.devices > 1:
             self._gradients_done()
-            gradients = tuple(self._sum_all(ms.mutable(gradients)))
+            gradients = self._sum_all(ms.mutable(gradients))
         if self._loss_scale.is_used and not self._all_finite(ms.mutable(gradients)).asnumpy():
             return own_loss, True
         self._update(gradients)

@@ -1,5 +1,6 @@
 """The graphs of a step: the gradients, and then their all-reduce and the update."""
 
+import itertools
 import math
 
 import mindspore as ms
@@ -9,6 +10,17 @@ from trainmark.backends.mindspore.model import Objective
 from trainmark.spec.job import Case
 
 Tensors = tuple[Tensor, ...]
+
+# Primitives and a map, since Python's operators and loops take many times as long to compile.
+_each, _add, _reshape, _slice = ops.Map(), ops.Add(), ops.Reshape(), ops.Slice()
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return _reshape(tensor, (-1,))
+
+
+def _part(joined: Tensor, start: tuple[int], size: tuple[int], like: Tensor) -> Tensor:
+    return _reshape(_slice(joined, start, size), like.shape)
 
 
 class Gradients(nn.Cell):
@@ -26,7 +38,8 @@ class Gradients(nn.Cell):
 
 class Added(nn.Cell):
     def construct(self, first: Tensors, second: Tensors) -> Tensors:
-        return tuple([first[place] + second[place] for place in range(len(first))])
+        sums: Tensors = _each(_add, first, second)
+        return sums
 
 
 class Summed(nn.Cell):
@@ -45,17 +58,24 @@ class AllSummed(nn.Cell):
 
     def __init__(self, weights: ParameterTuple) -> None:
         super().__init__()
-        self.summed, self.shapes = Summed(), tuple(weight.shape for weight in weights)
-        self.sizes = tuple(map(math.prod, self.shapes))
+        self.summed, self.join = Summed(), ops.Concat()
+        self.sizes = tuple((math.prod(weight.shape),) for weight in weights)
+        ends = itertools.accumulate(size for (size,) in self.sizes)
+        self.starts = tuple((end - size,) for end, (size,) in zip(ends, self.sizes, strict=True))
 
-    def construct(self, gradients: Tensors) -> list[Tensor]:
-        parts = ops.split(self.summed(ops.cat([each.reshape(-1) for each in gradients])), self.sizes)
-        return [parts[place].reshape(self.shapes[place]) for place in range(len(parts))]
+    def construct(self, gradients: Tensors) -> Tensors:
+        joined = self.summed(self.join(_each(_flat, gradients)))
+        parts: Tensors = _each(ops.partial(_part, joined), self.starts, self.sizes, gradients)
+        return parts
 
 
 class AllFinite(nn.Cell):
+    def __init__(self) -> None:
+        super().__init__()
+        self.join = ops.Concat()
+
     def construct(self, gradients: Tensors) -> Tensor:
-        return ops.stack([ops.isfinite(each).all() for each in gradients]).all()
+        return ops.isfinite(self.join(_each(_flat, gradients))).all()
 
 
 class Optimizer(nn.Cell):
