@@ -43,7 +43,7 @@ SWITCHES = (
         "keep freed memory for the next step",
         _CPU,
         _CPU,
-        # MindSpore has a pool of its own, and is slower with it.
+        # MindSpore has a pool of its own, and gains nothing.
         dict.fromkeys(_OTHERS, (_CPU, _CPU)) | {"mindspore": (_CPU, ())},
     ),
     Switch("pin_threads", "hold each compute thread on its own core", _CPU, _CPU),
