@@ -125,9 +125,8 @@ def test_report_rebuilds_what_bench_printed(scaling):
 
 
 def test_the_loss_falls_on_the_sample_set_and_on_images_never_seen():
-    document = bench(
-        "--data", "sample", "--batch-size", 16, "--warmup", 0, "--steps", 62, "--learning-rate", 0.8
-    )
+    flags = ("--image-size", 64, "--batch-size", 16, "--learning-rate", 0.4)
+    document = bench("--data", "sample", *flags, "--warmup", 0, "--steps", 62)
     losses = [step["loss"] for step in events(run_folders()[0], kind="step")]
     assert document["cases"][0]["data"]["kind"] == "sample"
     assert not document["cases"][0]["runs"][0]["data_cycled"]
