@@ -5,20 +5,11 @@ import torch
 import torchvision
 from torchvision.transforms.functional import normalize
 
-from trainmark.spec.workload import Role
-from trainmark.worker.weights import initial_weights
+from trainmark.worker.parity import telling_parameters
 
 
 def telling_weights(workload):
-    """No scale is 0 or 1 and no shift is 0, so that no layer can be wrong unseen."""
-    weights, draws = initial_weights(workload, seed=1), np.random.default_rng(2)
-    for parameter in workload.parameters():
-        if parameter.role is Role.NORM_SCALE:
-            around = 0.2 if parameter.name.endswith("bn3.weight") else 1
-            weights[parameter.name] = (around * draws.uniform(0.8, 1.2, parameter.shape)).astype(np.float32)
-        elif parameter.role in (Role.NORM_SHIFT, Role.CLASSIFIER_BIAS):
-            weights[parameter.name] = draws.normal(0, 0.1, parameter.shape).astype(np.float32)
-    return weights
+    return telling_parameters(workload, 1, np.random.default_rng(2))
 
 
 def load(model, weights):

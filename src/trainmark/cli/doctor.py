@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import asdict
 
 from trainmark.cli.output import EXIT_FAILED, EXIT_OK, print_json, print_note, print_result
 from trainmark.cli.parser import Commands, given_axes
@@ -25,7 +26,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from trainmark.cli.doctor_reports import doctor_document, doctor_text
+    from trainmark.cli.doctor_reports import doctor_text
     from trainmark.suite.inventory import take_inventory
     from trainmark.suite.matrix import expand
 
@@ -35,7 +36,7 @@ def _run(options: argparse.Namespace) -> int:
     print_note("Loading the frameworks")
     inventory = take_inventory(expand([{"framework": list(FRAMEWORKS)}], axes))
     if options.json:
-        print_json(doctor_document(inventory))
+        print_json(asdict(inventory))
     else:
         print_result(doctor_text(inventory))
     return EXIT_FAILED if not inventory.installed or (inventory.missing and "framework" in axes) else EXIT_OK

@@ -2,18 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
 
 from trainmark.report.layout import section
 from trainmark.spec import loaders
 from trainmark.spec.units import counted, format_bytes
 from trainmark.suite.inventory import Installed, Inventory
 from trainmark.suite.settings import SETTINGS
-
-
-def doctor_document(inventory: Inventory) -> dict[str, Any]:
-    return asdict(inventory)
 
 
 def doctor_text(inventory: Inventory) -> str:

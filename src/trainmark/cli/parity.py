@@ -8,7 +8,7 @@ from trainmark.cli.output import EXIT_FAILED, EXIT_OK, print_json, print_note, p
 from trainmark.cli.parser import Commands, given_axes
 from trainmark.spec.errors import UsageError
 from trainmark.spec.frameworks import FRAMEWORKS
-from trainmark.spec.switches import OPTIONS, SWITCHES
+from trainmark.spec.switches import FRAMEWORK_SETTINGS
 from trainmark.suite.settings import SETTINGS
 
 _WORDS = {"framework": "default: all that are installed", "device_type": "default: cpu"}
@@ -16,7 +16,7 @@ _SETTINGS = [
     *(SETTINGS[name] for name in ("framework", "python", "profile", "device_type")),
     *(replace(SETTINGS[name], is_axis=False) for name in ("model", "seed")),
 ]
-_SWITCHES = [SETTINGS[name] for name in (*(switch.name for switch in SWITCHES), *OPTIONS)]
+_SWITCHES = [SETTINGS[name] for name in FRAMEWORK_SETTINGS]
 
 
 def add_to(commands: Commands) -> None:

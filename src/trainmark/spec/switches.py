@@ -92,6 +92,8 @@ SWITCHES = (
 
 # Settings with more values than on and off, each with the backend that has it.
 OPTIONS = {"intra_op_threads": "tensorflow", "inter_op_threads": "tensorflow", "jit_level": "mindspore"}
+# The settings that only some frameworks have.
+FRAMEWORK_SETTINGS = (*(switch.name for switch in SWITCHES), *OPTIONS)
 
 _WRONG_WITH_ONEDNN = {"compile": "loses BatchNorm's statistics", "channels_last": "computes wrong gradients"}
 

@@ -11,7 +11,7 @@ from trainmark.spec.errors import UsageError
 from trainmark.spec.frameworks import REFERENCE, runtime_name
 from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment, Missing
-from trainmark.spec.switches import OPTIONS, SWITCHES, frameworks_with
+from trainmark.spec.switches import FRAMEWORK_SETTINGS, frameworks_with
 from trainmark.suite import defaults
 from trainmark.suite.datasets import Found, find_data, made_sample
 from trainmark.suite.matrix import Request
@@ -127,7 +127,7 @@ def plan_for(
 
 
 def _refuse_foreign_switches(requests: list[Request]) -> None:
-    for name in (*(switch.name for switch in SWITCHES), *OPTIONS):
+    for name in FRAMEWORK_SETTINGS:
         asking = {request["framework"] for request in requests if request.get(name)}
         if asking and not asking.intersection(owners := frameworks_with(name)):
             raise UsageError(

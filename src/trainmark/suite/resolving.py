@@ -9,7 +9,7 @@ from trainmark.spec.frameworks import FRAMEWORKS, MPIRUN, REFERENCE
 from trainmark.spec.job import Case
 from trainmark.spec.machine import DEVICE_NAMES, Environment
 from trainmark.spec.recipe import Recipe
-from trainmark.spec.switches import OPTIONS, SWITCHES, frameworks_with, resolve_switches
+from trainmark.spec.switches import FRAMEWORK_SETTINGS, OPTIONS, SWITCHES, frameworks_with, resolve_switches
 from trainmark.spec.units import counted, format_bytes
 from trainmark.spec.workload import STANDARD_IMAGE_SIZE, STANDARD_MODEL, WORKLOADS
 from trainmark.suite import defaults
@@ -91,9 +91,7 @@ def resolve_case(request: Request, data: DataSet, environment: Environment, most
 
     profile = request.get("profile", "tuned")
     # In a sweep of several frameworks, a switch is for those that have it.
-    own = {
-        name for name in (*(each.name for each in SWITCHES), *OPTIONS) if framework in frameworks_with(name)
-    }
+    own = {name for name in FRAMEWORK_SETTINGS if framework in frameworks_with(name)}
     overrides = {each.name: request[each.name] for each in SWITCHES if each.name in own & request.keys()}
     pace, modules = defaults.PACES[device_type], environment.host.modules
     loader = None if data.kind == "synthetic" else request.get("loader", loaders.SHARED)

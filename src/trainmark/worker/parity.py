@@ -19,9 +19,9 @@ from trainmark.worker.backend import Weights, import_backend
 from trainmark.worker.weights import initial_weights
 
 
-def telling_weights(workload: Workload, seed: int) -> Weights:
-    """No scale or variance is 0 or 1, and no shift or mean is 0, so that no layer can be wrong unseen."""
-    weights, draws = initial_weights(workload, seed), np.random.default_rng([seed, 1])
+def telling_parameters(workload: Workload, seed: int, draws: np.random.Generator) -> Weights:
+    """No scale is 0 or 1 and no shift is 0, so that no layer can be wrong unseen."""
+    weights = initial_weights(workload, seed)
     for parameter in workload.parameters():
         if parameter.role is Role.NORM_SCALE:
             # At 1, the sum of sixteen branches would amplify rounding.
@@ -29,6 +29,13 @@ def telling_weights(workload: Workload, seed: int) -> Weights:
             weights[parameter.name] = (around * draws.uniform(0.8, 1.2, parameter.shape)).astype(np.float32)
         elif parameter.role in (Role.NORM_SHIFT, Role.CLASSIFIER_BIAS):
             weights[parameter.name] = draws.normal(0, 0.1, parameter.shape).astype(np.float32)
+    return weights
+
+
+def telling_weights(workload: Workload, seed: int) -> Weights:
+    """With running statistics that are not 0 and 1."""
+    draws = np.random.default_rng([seed, 1])
+    weights = telling_parameters(workload, seed, draws)
     for name, length in workload.statistics():
         values = draws.uniform(0.5, 1.5, length) if name.endswith("var") else draws.normal(0, 0.1, length)
         weights[name] = values.astype(np.float32)
