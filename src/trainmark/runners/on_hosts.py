@@ -36,7 +36,7 @@ def on_hosts(requests: list[Settings], command: Command, work: Work) -> Output:
         refuse_copies(options, print_note)
     if options is None:
         return work(requests, None)
-    if command.name not in ("eval", "doctor"):
+    if command.name not in ("eval", "doctor", "accept"):
         check_before_connecting(requests, None if options.node_rank or options.detaches else command.out)
     if warning := missing_token(options):
         print_note(f"Warning [{warning.code}] {warning.message}")

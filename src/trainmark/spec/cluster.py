@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from trainmark.spec.machine import Environment
 from trainmark.util.messages import Diagnostic, join, msg
 
-LOCAL, SSH, MPI, SLURM, EXTERNAL = LAUNCHERS = ("local", "ssh", "mpi", "slurm", "external")
+LAUNCHERS = ("local", "ssh", "mpi", "slurm", "external", "kubernetes")
+LOCAL, SSH, MPI, SLURM, EXTERNAL, KUBERNETES = LAUNCHERS
 
 
 @dataclass(frozen=True)
