@@ -20,7 +20,7 @@ from trainmark.util.errors import UsageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Scalar: TypeAlias = StrPath | int | float | bool | timedelta
-Value: TypeAlias = Scalar | Iterable[Scalar] | None
+Value: TypeAlias = Scalar | Iterable[Scalar] | Mapping[str, Scalar] | None
 
 
 def bench(
@@ -39,6 +39,7 @@ def bench(
         dry_run: Only plan. The result has the cases and no runs.
         **settings: The flags of `trainmark bench --help`, with underscores. Give a number, a bool, a path, a
             `timedelta` or the flag's own text, such as "10m". A list is a sweep, and None is the default.
+            `tag` takes a dictionary.
 
     Returns:
         The result. That of a dry run on a cluster, of `detach` or of a `node_rank` above 0 is a

@@ -14,6 +14,7 @@ from trainmark.config.matrix import expand
 from trainmark.config.settings import SETTINGS, Settings, settings_of
 from trainmark.config.suitefile import read_suite
 from trainmark.util.errors import UsageError
+from trainmark.util.files import to_json
 
 SUITE = """\
 # Größe
@@ -147,7 +148,7 @@ def test_any_text_is_refused_or_read_as_finite_values(setting, text):
     with contextlib.suppress(UsageError):
         parsed = setting.parse([text], setting.flag)
         assert parsed
-        assert json.loads(json.dumps(parsed, allow_nan=False)) == parsed
+        assert json.loads(json.dumps(parsed, allow_nan=False)) == to_json(parsed)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections import Counter
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 
 from trainmark.analysis import throughput
 from trainmark.analysis.acceptance import judge
@@ -53,6 +53,8 @@ def _case(record: ResultRecord, index: int, goal: Goal) -> CaseResult:
         environment=_environment(machine) if machine else {},
         hosts=hosts or ([machine.host.name] if machine else []),
         command=invocations[-1].command if invocations else None,
+        tags=record.tags,
+        invoked_at=started_at,
         preflight_warnings=preflight,
         goal=goal,
         machine=machine,
@@ -94,7 +96,8 @@ def _preflight_warnings(record: ResultRecord, spec: Case, hosts: list[str]) -> l
 
 def _unix_time(text: str) -> float | None:
     try:
-        return datetime.fromisoformat(text).timestamp()
+        time = datetime.fromisoformat(text)
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
     except ValueError:
         return None
 

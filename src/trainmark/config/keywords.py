@@ -26,8 +26,8 @@ def read_keywords(
         if value is not None:
             setting, texts = SETTINGS[name], as_texts(name, _plain(name, value))
             axes[name] = setting.parse(texts, name)
-            text = (" " if setting.is_text else ",").join(texts)
-            flags += [f"{setting.flag}={text}"] if text.startswith("-") else [setting.flag, text]
+            for text in texts if setting.is_repeated else [(" " if setting.is_text else ",").join(texts)]:
+                flags += [f"{setting.flag}={text}"] if text.startswith("-") else [setting.flag, text]
     return axes, flags
 
 
@@ -54,7 +54,9 @@ def read_switch(name: str, value: object) -> bool:
     return value is not None and switch.parse([str(value)], name) == [True]
 
 
-def _plain(name: str, value: object) -> str | list[str]:
+def _plain(name: str, value: object) -> object:
+    if name == "tag" and isinstance(value, Mapping):
+        return value
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | os.PathLike | Mapping):
         return [_text(name, item) for item in itertools.islice(value, _MAX_ITEMS)]
     return _text(name, value)

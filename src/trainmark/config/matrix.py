@@ -35,4 +35,8 @@ def _overridden(axes: Axes, flags: Axes) -> Axes:
     merged = {name: values for name, values in axes.items() if name not in displaced} | flags
     if merged.keys() >= _DEVICE_COUNTS:
         raise UsageError("--topology already has the devices of each host. Remove --devices.")
+    if "tag" in axes and "tag" in flags:  # they add up, key by key
+        merged["tag"] = [
+            tuple(each for each in axes["tag"][0] if each not in flags["tag"][0]) + flags["tag"][0]
+        ]
     return merged

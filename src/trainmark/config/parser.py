@@ -53,6 +53,7 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(title)
         for setting in settings:
             bare: dict[str, Any] = {"nargs": "?", "const": "on"} if setting.placeholder == "on|off" else {}
+            bare |= {"action": "append"} if setting.is_repeated else {}
             description = (words or {}).get(setting.name, setting.description).replace("%", "%%")
             group.add_argument(setting.flag, metavar=setting.placeholder, help=description, **bare)
 
@@ -71,7 +72,7 @@ class Parser(argparse.ArgumentParser):
 
 def given_axes(options: argparse.Namespace, settings: Iterable[Setting] = SETTINGS.values()) -> Axes:
     return {
-        setting.name: setting.parse([text], setting.flag)
+        setting.name: setting.parse(text if setting.is_repeated else [text], setting.flag)
         for setting in settings
         if (text := getattr(options, setting.name, None)) is not None
     }

@@ -46,6 +46,7 @@ class Setting:
     is_axis: bool = True  # several values are a sweep
     is_list: bool = False  # several values are one value
     is_text: bool = False  # commas do not separate values
+    is_repeated: bool = False  # its flag is given once for each value, which may hold commas
     group: str = ""  # its heading in --help
     commands: frozenset[str] = frozenset()  # of bench, train, eval and diagnose, those that take it
 
@@ -70,7 +71,7 @@ class Setting:
         return [tuple(dict.fromkeys(parsed))] if self.is_list else list(dict.fromkeys(parsed))
 
     def _split(self, text: str) -> list[str]:
-        if self.is_text:
+        if self.is_text or self.is_repeated:
             return [text] if text.strip() else []
         path = model_path(text) if self.name == "model" else text if self.name in PATH_SETTINGS else None
         if path and is_path(path):  # whose name may hold a comma
@@ -129,6 +130,7 @@ _HOSTS = _Group("several hosts", "bench train diagnose eval", is_axis=False)
 _RDMA = _Group(_HOSTS.title, "bench train diagnose", is_axis=False)
 _WINDOW = _Group("how long", "bench diagnose")
 _LIMITS = _Group("limits", "bench train", is_axis=False)
+_RESULT = _Group("the result", "bench train diagnose", is_axis=False)
 _LOADER = _Group("loader", "bench train diagnose")
 _SWITCHES = _Group("switches (the profile sets them; each can be set alone)", "bench train diagnose")
 _OPTIONS = _Group("for one framework", "bench train diagnose")
@@ -268,6 +270,17 @@ class Settings:
         values.duration, "TIME", "without progress (default: 30 s or ten steps)", "diagnose eval"
     )
 
+    tag: tuple[str, ...] | None = cast(
+        tuple[str, ...],
+        _RESULT(
+            values.tag,
+            "KEY=VALUE",
+            "stored with it, such as commit=1a2b3c; repeat the flag for more",
+            is_list=True,
+            is_repeated=True,
+        ),
+    )
+
     loader: str | None = _LOADER.choice(
         LOADERS, "ours (the default), the framework's own, NVIDIA DALI or nvJPEG"
     )
@@ -388,6 +401,11 @@ class Settings:
     @property
     def trains(self) -> bool:
         return self.from_train_command or self.recipe is not None
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """A key's last value holds."""
+        return dict(each.split("=", 1) for each in self.tag or ())
 
     @property
     def framework_or_default(self) -> str:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import tomllib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,10 @@ def read_suite(path: Path, kind: str = "suite") -> list[Axes]:
     if not isinstance(cases, list) or not all(isinstance(case, dict) for case in cases):
         raise UsageError(f"In {path}, case is no table. Start each case with a line [[case]].")
     shared = _axes(table, path)
-    return [shared | _axes(_normalised(case, path), path) for case in cases]
+    own = [_axes(_normalised(case, path), path) for case in cases]
+    if any("tag" in axes for axes in own):
+        raise UsageError(f"In {path}, a tag is of the whole result. Move it above the first [[case]].")
+    return [shared | axes for axes in own]
 
 
 def suite_text(settings: Settings) -> str:
@@ -120,10 +124,21 @@ def _axes(table: dict[str, Any], path: Path) -> Axes:
 
 def as_texts(name: str, value: object) -> list[str]:
     """A setting's value or list of values, for `Setting.parse`. A list of a command's words is one text."""
+    if name == "tag" and isinstance(value, Mapping):
+        return [f"{key}={each}" for key, each in _flat(value)]
     if not isinstance(value, list):
         return [str(value)]
     texts = list(map(str, value))
     return [shlex.join(texts)] if name in ("container", "launcher_options") else texts
+
+
+def _flat(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """TOML reads a key with dots as tables within tables."""
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", "" if value is None else value
 
 
 def _model_from(folder: Path, model: str) -> str:

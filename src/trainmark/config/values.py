@@ -9,6 +9,7 @@ from trainmark.util.errors import suggest
 
 MAX_BATCH = 65_536
 MAX_EPOCHS = 2000
+MAX_TAG_LENGTH = 1000
 Largest = Literal["max"]
 Dynamic = Literal["dynamic"]
 LARGEST_BATCH: Final = "max"
@@ -113,6 +114,15 @@ def path(text: str) -> str:
     if "\0" in text:
         raise ValueError("Give a path.")
     return text
+
+
+def tag(text: str) -> str:
+    key, _, value = map(str.strip, text.partition("="))
+    if not re.fullmatch(r"\w[\w./-]{0,63}", key) or "=" not in text:
+        raise ValueError("Give KEY=VALUE, such as commit=1a2b3c. A key has letters, digits and _ . / -")
+    if not (0 < len(value) <= MAX_TAG_LENGTH and value.isprintable()):
+        raise ValueError(f"Give it a value of 1 to {MAX_TAG_LENGTH:,} characters, on one line.")
+    return f"{key}={value}"
 
 
 def window_steps(text: str) -> int:

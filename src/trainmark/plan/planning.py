@@ -59,9 +59,9 @@ class Plan(Hosts):
 
     def invocation(self, command: list[str]) -> Invocation:
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        return Invocation(
-            started, command, self.environment, self.goals, self.environments, self.missing, self.cluster
-        )
+        tags = {key: value for request in self.requests for key, value in request.tags.items()}
+        hosts = self.environments, self.missing, self.cluster
+        return Invocation(started, command, self.environment, self.goals, *hosts, tags=tags)
 
 
 def make_plan(

@@ -9,6 +9,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from trainmark.results.statistics import Statistics, describe
 from trainmark.results.training import CUT_SHORT, TrainingRun
 from trainmark.results.units import Unit, unit_of
 from trainmark.spec.cluster import HostRecord
+from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.job import Case
 from trainmark.spec.machine import Environment, Missing
 from trainmark.spec.outcome import FAILED, OK, OUT_OF_MEMORY
@@ -153,6 +155,7 @@ class CaseResult:
         target: The top-1 accuracy in per cent that it trained for.
         settings, environment: Its other settings, and its hardware and versions, as text by name.
         command: The command that reproduces it.
+        tags: What `--tag` stored with it.
         warnings: Reasons to distrust its figures, each with a `code` and a `message`.
         speedup, time_to_target_speedup: Over the same case on one device.
     """
@@ -178,6 +181,7 @@ class CaseResult:
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     hosts: list[str] = field(default_factory=list)
     command: list[str] | None = None
+    tags: dict[str, str] = field(default_factory=dict)
     warnings: list[Diagnostic] = field(default_factory=list, repr=False)
     mlperf_score_s: float | None = None
     # Set by `analysis.scaling`.
@@ -188,6 +192,7 @@ class CaseResult:
     # Only our own cases have these.
     spec: Case | None = field(default=None, repr=False)
     goal: Goal | None = field(default=None, repr=False)
+    invoked_at: float | None = field(default=None, repr=False)  # Unix time of its result's first command
     machine: Environment | None = field(default=None, repr=False)
     host_records: dict[str, HostRecord] = field(default_factory=dict, repr=False)  # of a cluster, by name
     preflight_warnings: list[Diagnostic] = field(default_factory=list, repr=False)  # also in `warnings`
@@ -215,6 +220,25 @@ class CaseResult:
     def is_reference_workload(self) -> bool:
         """Whether it is the workload of the published results, as far as is known."""
         return self.model in (None, REFERENCE_MODEL) and self.image_size in (None, IMAGE_SIZE)
+
+    @property
+    def started(self) -> datetime | None:
+        """When its result was begun, or its first log, in UTC."""
+        times = [self.invoked_at] if self.invoked_at else [run.started_at for run in self.runs]
+        try:
+            return datetime.fromtimestamp(math.floor(min(filter(None, times))), UTC)
+        except (ValueError, OverflowError, OSError):  # no time, or none in the calendar
+            return None
+
+    @property
+    def framework_version(self) -> str | None:
+        known = FRAMEWORKS.get(self.framework or "")
+        return self.environment.get(known.package if known else self.framework or "")
+
+    @property
+    def driver_version(self) -> str | None:
+        """Of the GPUs."""
+        return self.environment.get("gpu_driver")
 
     @property
     def unit(self) -> Unit:

@@ -36,6 +36,7 @@ class Invocation:
     missing: list[Missing] = field(default_factory=list)
     cluster: ClusterRecord | None = None
     link_bytes_per_second: float | None = None  # what a diagnosis should project from
+    tags: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Here, so that it also holds for what an earlier release stored.
@@ -126,6 +127,14 @@ class ResultRecord:
     invocations: list[Invocation]
     runs: list[RunRecord]
     damage: list[str] = field(default_factory=list)  # to its invocations, whose thresholds are then unknown
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """A tag that changed when the sweep was resumed lists its values."""
+        values: dict[str, list[str]] = {}
+        for key, value in dict.fromkeys(tag for each in self.invocations for tag in each.tags.items()):
+            values.setdefault(key, []).append(value)
+        return {key: ", ".join(each) for key, each in values.items()}
 
     def runs_of(self, case_index: int, purpose: str | None = None) -> list[RunRecord]:
         purpose = purpose or self.cases[case_index].purpose

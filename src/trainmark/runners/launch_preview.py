@@ -12,7 +12,7 @@ from trainmark.runners.launch_result import LaunchResult
 from trainmark.spec.cluster import MPI, SLURM, SSH, name_some
 from trainmark.util.units import counted
 
-_SHOWN_APART = {*CLUSTER_SETTINGS, "topology", "devices"}
+_SHOWN_APART = {*CLUSTER_SETTINGS, "topology", "devices", "tag"}
 _CASE_KEYS = "framework nodes devices batch_size precision images_per_second speedup warnings runs hosts"
 
 

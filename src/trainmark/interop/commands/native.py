@@ -17,11 +17,13 @@ class NativeCommand:
     variables: dict[str, str]
     out: Path | None
     resumes: bool
+    tags: list[str]
 
     @property
     def arguments(self) -> list[str]:
         flags = self.flags | ({"--out": str(self.out)} if self.out else {})
-        return ["trainmark", self.command, *_words(flags), *(["--resume"] if self.resumes else [])]
+        tags = [word for tag in self.tags for word in ("--tag", tag)]
+        return ["trainmark", self.command, *_words(flags), *tags, *(["--resume"] if self.resumes else [])]
 
     def __str__(self) -> str:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
@@ -38,6 +40,7 @@ def native_command(translation: Translation, overrides: list[str], parser: Parse
     if keeps_scale and options.precision != flags["--precision"]:
         options.loss_scale = None  # it was for the precision that has been overridden
     axes = given_axes(options)
+    [tags] = axes.pop("tag", [()])
     for name, values in axes.items():
         if values[1:] or (name, values) == ("batch_size", ["max"]) or (name == "repeats" and values != [1]):
             raise UsageError(
@@ -52,7 +55,7 @@ def native_command(translation: Translation, overrides: list[str], parser: Parse
     given_axes(parser.parse_command(_words(flags)))  # with the launcher's values
     out = getattr(options, "out", None) or translation.resumed
     resumes = getattr(options, "resume", False) or bool(translation.resumed)
-    return NativeCommand(translation.command, flags, launch.variables, out, resumes)
+    return NativeCommand(translation.command, flags, launch.variables, out, resumes, list(tags))
 
 
 def _words(flags: dict[str, str]) -> list[str]:

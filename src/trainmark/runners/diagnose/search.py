@@ -31,7 +31,7 @@ from trainmark.util.units import counted
 # A change must win by this much twice, the second time against a fresh run of the best so far.
 _MIN_GAIN = 1.02
 _SLOW_TO_TRY = ("compile", "xla")
-_NOT_FOR_A_SUITE = (*WINDOW_SETTINGS, "repeats", "node_rank", "detach")
+_NOT_FOR_A_SUITE = (*WINDOW_SETTINGS, "repeats", "node_rank", "detach", "tag")
 
 # From the best case so far, the settings to try. None says that it has no such move.
 Move = Callable[[Case], dict[str, Any] | None]
