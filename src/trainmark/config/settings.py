@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar, cast
 
-from trainmark.config import values
+from trainmark.config import pod_values, values
 from trainmark.config.values import number_from, on_or_off, one_of, positive_number, whole_number
 from trainmark.devices import DEVICE_KINDS
 from trainmark.spec.cluster import LAUNCHERS
@@ -29,7 +29,7 @@ Axes = dict[str, list[Any]]
 
 DATA_KEYWORDS = ("sample", "synthetic")
 NAMED_RECIPES = ("nvidia-50", "nvidia-90", "nvidia-250", "mlperf", "small")
-PATH_SETTINGS = ("data", "val_data", "recipe", "weights", "python", "hostfile")
+PATH_SETTINGS = ("data", "val_data", "recipe", "weights", "python", "hostfile", "job_patch")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "amp")
 _ROLES = tuple(role.value for role in Role)
 _LOGS = ("tensorboard", "dll", "ai-rank", "mlperf")
@@ -128,6 +128,7 @@ _LANGUAGE = _Group("for language models and other tasks", "bench diagnose")
 # All cases of a sweep share these, except the topology.
 _HOSTS = _Group("several hosts", "bench train diagnose eval", is_axis=False)
 _RDMA = _Group(_HOSTS.title, "bench train diagnose", is_axis=False)
+_PODS = _Group("for --launcher kubernetes", _HOSTS.commands, is_axis=False)
 _WINDOW = _Group("how long", "bench diagnose")
 _LIMITS = _Group("limits", "bench train", is_axis=False)
 _RESULT = _Group("the result", "bench train diagnose", is_axis=False)
@@ -216,7 +217,7 @@ class Settings:
     hostfile: str | None = _HOSTS(values.path, "FILE", "the hosts, as mpirun reads them")
     launcher: str | None = _HOSTS.choice(LAUNCHERS, "default: ssh, or slurm in an allocation")
     launcher_options: str | None = _HOSTS.text(
-        "WORDS", "for ssh, mpirun, srun or sbatch, as in --launcher-options='-p gpu'"
+        "WORDS", "for ssh, mpirun, srun, sbatch or kubectl, as in --launcher-options='-p gpu'"
     )
     nodes: int | None = _HOSTS(whole_number(1, 4096), "N", "how many hosts (default: all)")
     node_rank: int | None = _HOSTS(whole_number(0, 4095), "R", "this host's number, where others start each")
@@ -239,6 +240,35 @@ class Settings:
     require_rdma: bool | None = _RDMA.switch("fail if the gradients would cross on sockets")
     preflight: bool | None = _HOSTS.switch("off runs despite busy devices or missing RDMA")
     detach: bool | None = _HOSTS.switch("submit the whole command to Slurm, and return")
+
+    image: str | None = _PODS(pod_values.image, "IMAGE", "of the pods, with Python and the framework")
+    image_pull_secrets: tuple[str, ...] | None = _PODS.several(
+        pod_values.name, "NAME,...", "for a private registry"
+    )
+    kube_context: str | None = _PODS.text("NAME", "default: kubectl's current one")
+    namespace: str | None = _PODS(pod_values.name, "NAME", "default: the context's")
+    node_selector: tuple[str, ...] | None = _PODS.several(
+        pod_values.label, "KEY=VALUE,...", "the nodes' labels; --hosts takes their names"
+    )
+    tolerations: tuple[str, ...] | None = _PODS.several(
+        pod_values.toleration, "KEY[=VALUE][:EFFECT],...", "of taints, besides the GPUs' own"
+    )
+    pod_gpus: str | None = _PODS(
+        pod_values.gpus, "N|RESOURCE[=N]", "in each pod (default: the sweep's devices, of nvidia.com/gpu)"
+    )
+    pod_resources: tuple[str, ...] | None = _PODS.several(
+        pod_values.resource, "NAME=AMOUNT,...", "of each pod, such as rdma/hca=1,memory=512Gi"
+    )
+    pod_capabilities: tuple[str, ...] | None = _PODS.several(
+        pod_values.capability, "NAME,...|none", "default: IPC_LOCK with RDMA, to lock memory"
+    )
+    shm_size: int | None = _PODS(values.size, "SIZE", "of each pod's /dev/shm (default: 16GiB)")
+    volumes: tuple[str, ...] | None = _PODS.several(
+        pod_values.volume, "SOURCE:PATH[:rw],...", "a claim or a node's folder, such as imagenet:/data"
+    )
+    host_network: bool | None = _PODS.switch("the pods use their nodes' network")
+    job_patch: str | None = _PODS(values.path, "FILE", "YAML to merge into the Job, for anything else")
+    pending_timeout: float | None = _PODS(values.duration, "TIME", "for a pod to start (default: 15m)")
 
     warmup: int | None = _WINDOW(
         whole_number(0, 1_000_000),
@@ -452,7 +482,8 @@ def settings_of(command: str | None) -> list[Setting]:
 
 SETTINGS = _declared_settings()
 _SWITCH_NAMES = frozenset(_names_in(_SWITCHES))
-CLUSTER_SETTINGS = tuple(name for name in _names_in(_HOSTS) if name != "topology")
+POD_SETTINGS = _names_in(_PODS)
+CLUSTER_SETTINGS = tuple(name for name in _names_in(_HOSTS, _PODS) if name != "topology")
 TASK_SETTINGS = _names_in(_LANGUAGE)
 # AdamW takes the momentum as its first beta, and the weight decay.
 IMAGE_SETTINGS = frozenset(["image_size", *_names_in(_LOADER, _RECIPE)]) - {"momentum", "weight_decay"}
