@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from trainmark.util.messages import Diagnostic
 
 TOKENS = "tokens"
+RESIZED = "resized"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class DataSet:
     # Of a file of token ids. The largest is that of a sample.
     tokens: int | None = None
     largest_token: int | None = None
+    max_side: int | None = None  # in pixels, of images that `data convert --max-side` resized
+
+    @property
+    def compared_kind(self) -> str:
+        """Resized images cost less to decode, so they are never the same work as full-size ones."""
+        return RESIZED if self.max_side else self.kind
 
 
 SYNTHETIC = DataSet("synthetic")
