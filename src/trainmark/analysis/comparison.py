@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from trainmark.analysis.differences import Change, changed_kernels, changes, environment_of, settings_of
 from trainmark.analysis.pairing import paired, pooled
 from trainmark.analysis.ratios import INCONCLUSIVE, SLOWER, Ratio, ratio_of
+from trainmark.analysis.triage import Triage, one_device_runs, triage
 from trainmark.devices import device_kind
 from trainmark.results.model import INCOMPLETE, CaseResult, Result, RunResult, Unread
 from trainmark.spec.outcome import FAILED, OK, OUT_OF_MEMORY
@@ -68,6 +69,7 @@ class Pair:
         ratio: NEW's speed over BASE's, with its `value`, its `interval` and the `runs_needed` to settle it.
         reason: Why it has no ratio, or why its ratio settles nothing.
         settings, environment: What changed, each with its `name` and its `base` and `new` values.
+        triage: With a ratio, each side's parts of a step, and its memory, clocks and power.
     """
 
     base: CaseResult | None
@@ -77,6 +79,7 @@ class Pair:
     reason: str | None = None
     settings: list[Change] = field(default_factory=list)
     environment: list[Change] = field(default_factory=list)
+    triage: Triage | None = None
 
     @property
     def case(self) -> CaseResult:
@@ -154,7 +157,14 @@ def compare(base: Result, new: Result, rules: Rules) -> Comparison:
     )
     error_rate = (1 - rules.confidence) / max(tests, 1)
     judged = [pair if pair.reason else _judge(pair, rules, error_rate) for pair in pairs]
-    return Comparison(rules, judged, (base.unread, new.unread))
+    alone = one_device_runs(base.cases + new.cases)
+    triaged = [
+        replace(pair, triage=triage(pair.base, pair.new, alone))
+        if pair.ratio and pair.base and pair.new
+        else pair
+        for pair in judged
+    ]
+    return Comparison(rules, triaged, (base.unread, new.unread))
 
 
 def _work(rules: Rules) -> set[str]:

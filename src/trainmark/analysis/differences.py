@@ -6,6 +6,7 @@ from trainmark.results.model import CaseResult
 from trainmark.spec.dataset import TOKENS, DataSet
 from trainmark.util.units import counted
 
+TAG_PREFIX = "tag."
 _FIELDS = (
     *("tool", "framework", "model", "image_size", "data", "device_type", "device_name"),
     *("nodes", "devices", "batch_size", "precision", "target"),
@@ -45,17 +46,20 @@ def _contents(data: DataSet) -> str:
     # TensorFlow's converter encodes 23 of ImageNet's images anew.
     is_imagenet = data.check and data.check.is_whole_imagenet
     amount = f"{float(f'{size / 1e9:.2g}'):g} GB" if is_imagenet else f"{size:,} bytes"
-    return f"{counted(data.images or 0, 'image')} of {amount} in {counted(data.classes or 0, 'class')}"
+    contents = f"{counted(data.images or 0, 'image')} of {amount} in {counted(data.classes or 0, 'class')}"
+    return f"{contents}, resized to at most {data.max_side} px" if data.max_side else contents
 
 
 def environment_of(case: CaseResult) -> dict[str, str]:
+    """With its tags."""
     transports = {
         " over ".join(filter(None, [rank.transport.library, rank.transport.network]))
         for run in case.successful_records
         for rank in run.ranks
         if rank.transport
     }
-    return case.environment | ({"transport": ", ".join(sorted(transports))} if transports else {})
+    transport = {"transport": ", ".join(sorted(transports))} if transports else {}
+    return case.environment | transport | {TAG_PREFIX + key: value for key, value in case.tags.items()}
 
 
 def changed_kernels(base: CaseResult, new: CaseResult) -> list[Change]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from trainmark.analysis.differences import settings_of
 from trainmark.results.model import CaseResult, RunResult
+from trainmark.results.record import joined_tags
 from trainmark.spec.outcome import OK
 
 # So many cases of each side are compared with each other at a time.
@@ -24,6 +25,7 @@ def pooled(cases: list[CaseResult]) -> list[CaseResult]:
             pool[0],
             runs=_without_copies([run for case in pool for run in case.runs]),
             status=next((case.status for case in pool if case.status != OK), OK),
+            tags=joined_tags(case.tags for case in pool),
             warnings=list(dict.fromkeys(warning for case in pool for warning in case.warnings)),
         )
         for pool in pools.values()

@@ -26,14 +26,15 @@ def add_to(commands: Commands) -> None:
     )
     add("--allow", default="", metavar="NAMES", help="compare cases although they differ in these settings")
     add("--fail-on-inconclusive", action="store_true", help="exit 1 also where a case is left unsettled")
-    add("--format", choices=("terminal", "markdown", "json"), default="terminal", help="default: terminal")
+    forms = ("terminal", "markdown", "json", "junit")
+    add("--format", choices=forms, default="terminal", help="default: terminal")
     parser.add_json_flag()
     add_log_flags(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
-    from trainmark.report.comparison import comparison_page
+    from trainmark.report.comparison import comparison_junit, comparison_page
     from trainmark.report.pages import markdown, plain
     from trainmark.runners import reporting
 
@@ -43,10 +44,13 @@ def _run(options: argparse.Namespace) -> int:
     base, new = (reporting.load([path], log_options(options)) for path in (options.base, options.new))
     comparison = reporting.compare(base, new, rules)
     reporting.note_unread(base.unread + new.unread)
+    paths = str(options.base), str(options.new)
     if options.json or options.format == "json":
         print_json(comparison.to_dict())
+    elif options.format == "junit":
+        print_result(comparison_junit(comparison, paths).removesuffix("\n"))
     else:
-        page = comparison_page(comparison, (str(options.base), str(options.new)))
+        page = comparison_page(comparison, paths)
         text = markdown.render(page) if options.format == "markdown" else plain.render_page(page)
         print_result(text.removesuffix("\n"))
     return EXIT_OK if comparison.passed else EXIT_FAILED if comparison.has_verdicts else EXIT_USAGE

@@ -13,15 +13,25 @@ from trainmark.analysis.comparison import (
     Rules,
 )
 from trainmark.analysis.differences import Change
-from trainmark.analysis.ratios import INCONCLUSIVE, MAX_RUNS_NEEDED
-from trainmark.report.document import RATES, Document, attributes, unread_documents, warning_documents
-from trainmark.report.naming import cases_having, rows_of
+from trainmark.analysis.ratios import FASTER, INCONCLUSIVE, MAX_RUNS_NEEDED, SAME, SLOWER
+from trainmark.report import junit, triage
+from trainmark.report.document import (
+    RATES,
+    Document,
+    attributes,
+    origin_document,
+    unread_documents,
+    warning_documents,
+)
+from trainmark.report.junit import JUnitCase, Problem
+from trainmark.report.labels import describe_origin, distinct
+from trainmark.report.naming import Row, cases_having, rows_of
 from trainmark.report.pages.blocks import UNKNOWN, Block, Column, Headline, Note, Page, Section, Table, listed
 from trainmark.report.pages.headline import warning_notes
 from trainmark.report.pages.words import Words
 from trainmark.report.tables import format_mfu, mfu_note
 from trainmark.results.model import INCOMPLETE, CaseResult
-from trainmark.spec.outcome import OK
+from trainmark.spec.outcome import FAILED, OK
 from trainmark.util.files import FORMAT_VERSION, to_json
 from trainmark.util.units import counted, format_clock, format_throughput
 
@@ -48,10 +58,13 @@ def comparison_page(comparison: Comparison, paths: tuple[str, str]) -> Page:
             "Cases",
             [_table(comparison), *mfu_note(sides["BASE"] + sides["NEW"], _say), _method(comparison.rules)],
         ),
+        Section("Where the time moved", triage.time_blocks(pairs)),
+        Section("Memory, clocks and power", triage.resource_blocks(pairs)),
         Section("Without a ratio", _grouped([] if pair.ratio else [pair.reason] for pair in pairs)),
         Section("Left open", _grouped([pair.reason] if pair.ratio else [] for pair in pairs)),
         Section("Failed or unfinished runs", _grouped(map(_unfinished, pairs))),
         Section("Not read", listed(unread)),
+        Section("Measured", listed(Note(side, text) for side, text in _origins(comparison).items())),
         Section("Changed settings", _grouped(map(_change, pair.settings) for pair in pairs)),
         Section("Changed environment", _grouped(map(_change, pair.environment) for pair in pairs)),
     ]
@@ -59,6 +72,38 @@ def comparison_page(comparison: Comparison, paths: tuple[str, str]) -> Page:
         notes = warning_notes([case.warnings if case else [] for case in cases], _say)
         sections.append(Section(f"Warnings in {side}", listed(notes)))
     return Page("Comparison", "", _headline(comparison, paths), sections)
+
+
+def _origins(comparison: Comparison) -> dict[str, str]:
+    sides = {"BASE": [pair.base for pair in comparison.pairs], "NEW": [pair.new for pair in comparison.pairs]}
+    return {side: text for side, cases in sides.items() if (text := describe_origin([*filter(None, cases)]))}
+
+
+def comparison_junit(comparison: Comparison, paths: tuple[str, str]) -> str:
+    """A test for each case, and one for the whole. Some test fails exactly if the command does."""
+    pairs, headline = comparison.pairs, _headline(comparison, paths)
+    unsettled = comparison.unsettled if comparison.rules.fail_on_inconclusive else []
+
+    def test(row: Row, pair: Pair) -> JUnitCase:
+        ratio = pair.ratio and f"NEW's speed is {pair.ratio.value:.3f} of BASE's"
+        interval = f" ({_interval(pair)})." if pair.ratio and pair.ratio.interval else "."
+        sides = filter(None, (pair.base, pair.new))
+        lines = [f"{_verdict(pair)}.", ratio and ratio + interval, pair.reason, triage.describe_move(pair)]
+        lines += [*_unfinished(pair), *map(_change, pair.settings + pair.environment)]
+        lines += [f"[{each.code}] {each.message}" for case in sides for each in case.warnings]
+        problem: Problem = None if pair.verdict in (SAME, FASTER) else "skipped"
+        if pair.verdict in (SLOWER, FAILED) or any(pair is each for each in unsettled):
+            problem = "failure"
+        elif any(case and case.is_broken for case in (pair.base, pair.new)):
+            problem = "error"
+        return JUnitCase("trainmark.compare", row.test_name, problem, distinct(lines, "\n"))
+
+    tests = list(map(test, rows_of([pair.case for pair in pairs], _say), pairs))
+    is_clear = comparison.outcome == NO_REGRESSION
+    whole: Problem = None if is_clear else "skipped" if comparison.passed else "failure"
+    tests.append(JUnitCase("trainmark.compare", "verdict", whole, f"{headline.verdict}. {headline.reason}"))
+    started = max((pair.new.started for pair in pairs if pair.new and pair.new.started), default=None)
+    return junit.render("trainmark compare", tests, _origins(comparison), started and started.isoformat())
 
 
 def _headline(comparison: Comparison, paths: tuple[str, str]) -> Headline:
@@ -194,6 +239,7 @@ def _pair_document(pair: Pair, rules: Rules) -> Document:
             "unit": case.unit.label if rules.metric == THROUGHPUT else "s",
             "samples": rules.samples(case),
             **attributes(case, RATES),
+            **origin_document(case),
             "failed_runs": failed,
             "warnings": warning_documents(case.warnings),
         }
@@ -208,6 +254,7 @@ def _pair_document(pair: Pair, rules: Rules) -> Document:
         "reason": pair.reason,
         "base": side(pair.base),
         "new": side(pair.new),
+        **triage.triage_document(pair),
         "changed_settings": to_json(pair.settings),
         "changed_environment": to_json(pair.environment),
     }

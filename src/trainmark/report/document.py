@@ -74,6 +74,8 @@ def summary_document(result: Result) -> Document:
         "format_version": FORMAT_VERSION,
         "folder": str(record.folder.absolute()),
         "command": invocations[-1].command if invocations else None,
+        "started": invocations[0].started if invocations else None,
+        "tags": record.tags,
         "succeeded": result.succeeded,
         "acceptance": acceptance,
         "environment": to_json(invocations[0].environment) if invocations else None,
@@ -109,6 +111,11 @@ def attributes(source: object, names: str) -> Document:
     return {name: to_json(getattr(source, name)) for name in names.split()}
 
 
+def origin_document(case: CaseResult) -> Document:
+    started = case.started and case.started.isoformat()
+    return {"started": started, **attributes(case, "framework_version driver_version tags")}
+
+
 def _our_case_document(case: CaseResult) -> Document:
     assert case.spec and case.goal
     settings = to_json(case.spec)
@@ -123,6 +130,7 @@ def _our_case_document(case: CaseResult) -> Document:
         "repeats": case.goal.repeats,
         **attributes(case, _OF_OUR_CASE),
         **attributes(case, _OF_EVERY_CASE),
+        **origin_document(case),
         # The preflight's are under "cluster".
         "warnings": warning_documents(each for each in case.warnings if each not in case.preflight_warnings),
         "runs": list(map(_run_document, case.runs)),
@@ -139,6 +147,7 @@ def _any_case_document(case: CaseResult) -> Document:
         "global_batch_size": case.images_per_step,
         **attributes(case, "images_per_second_per_device statistics mlperf_score_s"),
         **attributes(case, _OF_EVERY_CASE),
+        **origin_document(case),
         "runs": list(map(_run_document, case.runs)),
     }
 

@@ -2,10 +2,11 @@
 
 PICTURES = ("svg", "png")
 PAGES = ("markdown", "csv", "html", *PICTURES)
-OWN = ("terminal", "json", *PAGES)
+OWN = ("terminal", "json", "junit", *PAGES)
 ALIASES = {"text": "terminal", "md": "markdown", "dlperf-json": "dlperf"}
 BY_SUFFIX = {f".{name}": name for name in (*PAGES, "json")} | {
     ".md": "markdown",
+    ".xml": "junit",
     ".htm": "html",
     ".txt": "terminal",
 }

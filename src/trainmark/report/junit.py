@@ -11,12 +11,14 @@ from xml.etree import ElementTree
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
+Problem = Literal["failure", "error", "skipped"] | None
+
 
 @dataclass(frozen=True)
 class JUnitCase:
     group: str  # CI systems show it as the test's class
     name: str
-    problem: Literal["failure", "error", "skipped"] | None = None
+    problem: Problem = None
     message: str = ""
 
 

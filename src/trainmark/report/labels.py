@@ -1,8 +1,10 @@
 """A case's data, recipe, software and network, each described in a line."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 
+from trainmark.results.model import CaseResult
 from trainmark.results.record import RunRecord
 from trainmark.spec import loaders
 from trainmark.spec.cluster import Transport
@@ -32,6 +34,44 @@ def describe_framework(name: str, environment: Environment) -> str:
     versions, framework = environment.framework.versions, FRAMEWORKS[name]
     below = f" on {describe_framework(framework.backend, environment)}" if framework.backend != name else ""
     return f"{framework.title} {versions.get(framework.package)}{below}"
+
+
+def format_time(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M} UTC"
+
+
+def date_names(times: Sequence[datetime]) -> list[str]:
+    """As short as tells them apart."""
+    forms = ("%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%S")
+    named = ([f"{time:{form}}" for time in times] for form in forms)
+    return max(named, key=lambda names: len(set(names)))
+
+
+def describe_dates(cases: Iterable[CaseResult]) -> str:
+    times = sorted({case.started for case in cases if case.started})
+    ends = list(dict.fromkeys(map(format_time, times[:1] + times[-1:])))
+    return msg("{} to {}", *ends) if ends[1:] else "".join(ends)
+
+
+def describe_versions(cases: Sequence[CaseResult]) -> Message:
+    """Of their frameworks and their GPUs' drivers, as far as they are known."""
+    frameworks = (
+        f"{FRAMEWORKS[case.framework].title if case.framework in FRAMEWORKS else case.framework} {version}"
+        for case in cases
+        if (version := case.framework_version)
+    )
+    drivers = distinct(case.driver_version for case in cases)
+    return join(", ", [distinct(frameworks), drivers and msg("driver {}", drivers)])
+
+
+def describe_tags(tags: Mapping[str, str]) -> str:
+    return "; ".join(f"{key}={value}" for key, value in tags.items())
+
+
+def describe_origin(cases: Sequence[CaseResult]) -> Message:
+    """When they ran, with which versions and tags."""
+    tags = distinct((describe_tags(case.tags) for case in cases), " / ")
+    return join(", ", [describe_dates(cases), describe_versions(cases), tags])
 
 
 def describe_choice(case: Case) -> str:
@@ -110,6 +150,7 @@ def describe_data(data: DataSet) -> str:
     if data.kind == "sample":
         return f"sample, generated JPEGs ({contents})"
     whole = ", the whole of ImageNet" if data.check and data.check.is_whole_imagenet else ""
+    whole += f", resized to at most {data.max_side} px" if data.max_side else ""
     return f"{FORMAT_NAMES.get(data.format or '', 'images')} in {data.path} ({contents}{whole})"
 
 

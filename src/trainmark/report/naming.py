@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainmark.analysis.scaling import differ_in_sharding, families, scales_with, series_folder
-from trainmark.report.labels import loader_name
+from trainmark.report.labels import date_names, loader_name
 from trainmark.report.pages.blocks import UNKNOWN, or_unknown
 from trainmark.report.pages.words import Words
 from trainmark.results.model import OUR_TOOL, CaseResult
-from trainmark.spec.dataset import TOKENS
+from trainmark.spec.dataset import RESIZED, TOKENS
 from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.job import Case
 from trainmark.spec.recipe import ADAMW_RECIPE, Recipe
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _DATA_NAMES = {
     "folder": "real images",
+    RESIZED: "resized images",
     "sample": "generated JPEGs",
     "synthetic": "synthetic",
     TOKENS: "a file of tokens",
@@ -38,6 +39,12 @@ class Row:
     label: str  # all that tells it from the others, but for its devices
     full_label: str  # with its devices
     series: int  # shared by the cases that scale with each other
+
+    @property
+    def test_name(self) -> str:
+        """The same on every night, so that a CI system can follow it."""
+        model = self.case.model
+        return self.full_label if not model or model in self.label else f"{model}, {self.full_label}"
 
 
 def batch_label(case: CaseResult) -> str:
@@ -101,7 +108,7 @@ def _setting_label(name: str, value: str, say: Words) -> str | None:
     """The reference workload on real images is not mentioned."""
     if value in (UNKNOWN, REFERENCE_MODEL, data_name("folder", say)):
         return None
-    return value if name in ("model", "data", "device_name") else f"{say.name(name)} {value}"
+    return value if name in ("date", "model", "data", "device_name") else f"{say.name(name)} {value}"
 
 
 def _series(cases: list[CaseResult], by_folder: bool) -> list[int]:
@@ -152,9 +159,13 @@ def _varying(cases: list[CaseResult], say: Words) -> dict[str, list[str]]:
         varying["global batch"] = [or_unknown(case.images_per_step, "{:,}".format) for case in cases]
     names = dict.fromkeys(name for case in cases for name in case.settings)
     rare = {name: [case.settings.get(name, UNKNOWN) for case in cases] for name in names}
-    for name, cells in (rare | {"from": [case.origin for case in cases]}).items():
+    for name, cells in rare.items():
         if is_ambiguous(cells):
             varying[name] = cells
+    origins, dates = [case.origin for case in cases], _dates(cases)
+    is_dated = is_ambiguous(dates)
+    if is_ambiguous(origins):
+        varying["from"] = origins
     # One path may hold the logs of several systems.
     folders = [
         str(Path(case.runs[0].source).parent) if case.runs and not case.spec else case.origin
@@ -162,7 +173,14 @@ def _varying(cases: list[CaseResult], say: Words) -> dict[str, list[str]]:
     ]
     if is_ambiguous(folders):
         varying["from"] = folders
-    return varying
+    # One case that was measured again and again goes by its dates.
+    return {"date": dates} | varying if is_dated and "from" in varying else varying
+
+
+def _dates(cases: list[CaseResult]) -> list[str]:
+    times = list({case.started for case in cases if case.started})
+    names = dict(zip(times, date_names(times), strict=True))
+    return [names[case.started] if case.started else UNKNOWN for case in cases]
 
 
 def _settings(case: Case) -> dict[str, str]:

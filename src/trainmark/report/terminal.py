@@ -64,6 +64,7 @@ def render(result: Result) -> str:
         trained = [run for case in cases for run in case.successful_records if run.job.case.training]
         weights = [f"Weights: {training_folder(record.folder, run.job)}" for run in trained]
         facts = heading(record.cases, environment, result.environments) + _network(cases)
+        facts += _facts({"Date": labels.describe_dates(cases), "Tags": labels.describe_tags(record.tags)})
         parts = [facts, *parts, [f"Results: {record.folder}", *weights]]
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
@@ -114,6 +115,7 @@ def heading(
             "Step": each(labels.describe_step),
             "Machine": _machine(environment) if environment else "",
             "Software": each(software),
+            "Driver": (environment and environment.host.gpu_driver) or "",
             "Device": each(_device),
             "Profile": each(profile),
             "Check": each(labels.describe_choice),
@@ -172,4 +174,8 @@ def _small_gaps(case: CaseResult) -> list[Diagnostic]:
 def _sources(cases: list[CaseResult]) -> Iterator[Note]:
     for number, case in enumerate(cases, 1):
         first, *others = [case.origin] if case.spec else dict.fromkeys(run.source for run in case.runs)
-        yield Note(f"Case {number}", f"{first} and {len(others)} more" if others else first)
+        source, origin = (
+            f"{first} and {len(others)} more" if others else first,
+            labels.describe_origin([case]),
+        )
+        yield Note(f"Case {number}", f"{source} ({origin})" if origin else source)

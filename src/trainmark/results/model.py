@@ -148,7 +148,8 @@ class CaseResult:
         origin: The path that it was read from.
         status: "ok", "incomplete", or the status of the run that ended it.
         framework, model, precision: As their flags spell them.
-        data: "synthetic", "sample", "tokens", or "folder" for any real images.
+        data: "synthetic", "sample", "tokens", "folder" for real images, or "resized" for those of
+            `data convert --max-side`.
         device_type, device_name: Such as "gpu" and "NVIDIA H100 80GB HBM3".
         nodes, devices: The number of hosts, and that of the devices on all of them.
         batch_size: Per device.
@@ -205,7 +206,7 @@ class CaseResult:
             framework=spec.framework,
             model=spec.model,
             image_size=spec.image_size or None,
-            data=spec.data.kind,
+            data=spec.data.compared_kind,
             device_type=spec.device_type,
             nodes=spec.nodes,
             devices=spec.devices,

@@ -1,6 +1,7 @@
 """What a result holds, once read."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -131,14 +132,18 @@ class ResultRecord:
     @property
     def tags(self) -> dict[str, str]:
         """A tag that changed when the sweep was resumed lists its values."""
-        values: dict[str, list[str]] = {}
-        for key, value in dict.fromkeys(tag for each in self.invocations for tag in each.tags.items()):
-            values.setdefault(key, []).append(value)
-        return {key: ", ".join(each) for key, each in values.items()}
+        return joined_tags(each.tags for each in self.invocations)
 
     def runs_of(self, case_index: int, purpose: str | None = None) -> list[RunRecord]:
         purpose = purpose or self.cases[case_index].purpose
         return [run for run in self.runs if (run.job.case_index, run.job.purpose) == (case_index, purpose)]
+
+
+def joined_tags(several: Iterable[dict[str, str]]) -> dict[str, str]:
+    values: dict[str, list[str]] = {}
+    for key, value in dict.fromkeys(tag for tags in several for tag in tags.items()):
+        values.setdefault(key, []).append(value)
+    return {key: ", ".join(each) for key, each in values.items()}
 
 
 def training_folder(result_folder: Path, job: Job) -> Path:

@@ -16,6 +16,7 @@ from trainmark.report.document import report_document
 from trainmark.report.pages import formats
 from trainmark.report.pages.formats import PageOptions
 from trainmark.report.public import Comparison, Result
+from trainmark.report.result_tests import result_junit
 from trainmark.report.terminal import render_report
 from trainmark.results.model import Unread
 from trainmark.results.reading import RESULT_FILE
@@ -106,6 +107,8 @@ def _refuse_sources(result: Result, out: Path) -> None:
 def _text(result: Result, form: str, options: PageOptions) -> str:
     if form in format_names.PAGES:
         return formats.text(result, form, options)
+    if form == "junit":
+        return result_junit(result)
     if form == "terminal":
         return printable(render_report(result, options.pricing)) + "\n"
     return json.dumps(report_document(result, options.pricing), indent=2) + "\n"

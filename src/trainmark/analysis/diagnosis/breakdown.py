@@ -27,7 +27,7 @@ class Breakdown:
 
 
 def break_down(run: RunRecord, stages: Stages) -> Breakdown:
-    waits, computes, lags, tails = (statistics.fmean(each) for each in zip(*_steps(run), strict=True))
+    waits, computes, lags, tails = critical_path(run)
     # After its gradients a rank all-reduces and updates. Alone, it only updates.
     alone = run if len(run.ranks) == 1 else stages.one_device or stages.synthetic
     update_s = min(tails, statistics.fmean(step[-1] for step in _steps(alone))) if alone else 0.0
@@ -37,6 +37,21 @@ def break_down(run: RunRecord, stages: Stages) -> Breakdown:
         update_s = min(tails, *sharded)
     decoding_s = _decoding_s(run, stages, computes + update_s)
     return Breakdown(computes + update_s - decoding_s, waits + decoding_s, tails - update_s, lags)
+
+
+def critical_path(run: RunRecord) -> list[float]:
+    """The means of `_steps`: the wait for input, compute, the lag, and what follows the last gradient."""
+    return [statistics.fmean(each) for each in zip(*_steps(run), strict=True)]
+
+
+def measured_update_s(run: RunRecord, one_device: RunRecord | None) -> float | None:
+    """How much of what follows the last gradient is the optimizer's, where the runs show it."""
+    if sharded := _sharded_update_s(run):
+        return min(sharded)
+    if len(run.ranks) == 1:
+        return critical_path(run)[-1]
+    is_split = run.job.case.framework not in _SINGLE_GRAPH_FRAMEWORKS and not run.job.case.training
+    return critical_path(one_device)[-1] if one_device and is_split else None
 
 
 def exposed_collectives(run: RunRecord, breakdown: Breakdown) -> dict[str, float]:

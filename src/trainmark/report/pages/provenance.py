@@ -3,7 +3,15 @@
 import shlex
 from collections import Counter
 
-from trainmark.report.labels import describe_network, describe_step, describe_workload, distinct
+from trainmark.report.labels import (
+    describe_dates,
+    describe_network,
+    describe_step,
+    describe_tags,
+    describe_versions,
+    describe_workload,
+    distinct,
+)
 from trainmark.report.naming import Row, cases_having, data_name
 from trainmark.report.pages.blocks import Block, Column, Command, Facts, Table
 from trainmark.report.pages.words import Words
@@ -24,6 +32,8 @@ def subtitle(cases: list[CaseResult], say: Words) -> str:
         distinct(case.device_name for case in cases) if all(case.device_name for case in cases) else "",
         distinct(data_name(case.data, say) for case in cases),
         say("read from logs of {}", tools) if tools else "",
+        say.text(describe_versions(cases)),
+        say.text(describe_dates(cases)),
     ]
     return " · ".join(filter(None, facts))
 
@@ -38,7 +48,9 @@ def environment(rows: list[Row], say: Words) -> list[Block]:
         hosts = {"host": ", ".join(case.hosts)} if case.hosts else {}
         device = {"device_name": case.device_name} if case.device_name else {}
         network = describe_network(case.successful_records) if case.spec else ""
-        return device | case.environment | hosts | ({"transport": network} if network else {})
+        facts = {"date": describe_dates([case]), "tags": describe_tags(case.tags)}
+        facts |= device | case.environment | hosts | {"transport": network}
+        return {name: value for name, value in facts.items() if value}
 
     facts = _merged([machine(row.case) for row in rows], say)
     settings = _merged([row.case.settings for row in rows], say)

@@ -4,7 +4,8 @@ import csv
 import io
 
 from trainmark.analysis.cost import Cost, Pricing, cost_of
-from trainmark.report.document import RATES, attributes
+from trainmark.report.document import RATES, attributes, origin_document
+from trainmark.report.labels import describe_tags
 from trainmark.results.model import CaseResult, Result
 from trainmark.util.files import stored_keys, to_json
 from trainmark.util.units import printable
@@ -20,7 +21,11 @@ _LATER_COSTS = ("cost_per_million_tokens", "kwh_per_million_tokens")
 
 
 def render(result: Result, pricing: Pricing) -> str:
-    rows, text = case_rows(result, pricing), io.StringIO()
+    return render_rows(case_rows(result, pricing))
+
+
+def render_rows(rows: list[dict[str, object]]) -> str:
+    text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([rows[0].keys(), *(map(_cell, row.values()) for row in rows)])
     return text.getvalue()
@@ -49,6 +54,8 @@ def _row(number: int, case: CaseResult, pricing: Pricing) -> dict[str, object]:
         **attributes(case, _LATER_ATTRIBUTES),
         "global_batch_size": case.images_per_step,
         **later_costs,
+        **origin_document(case),
+        "tags": describe_tags(case.tags),
     }
 
 
