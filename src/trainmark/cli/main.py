@@ -7,7 +7,19 @@ from pathlib import Path
 
 import trainmark.cli.compat as compat
 from trainmark import __version__
-from trainmark.cli import bench, compare, data, diagnose, doctor, evaluate, parity, report, setup, train
+from trainmark.cli import (
+    accept,
+    bench,
+    compare,
+    data,
+    diagnose,
+    doctor,
+    evaluate,
+    parity,
+    report,
+    setup,
+    train,
+)
 from trainmark.config.parser import Parser
 from trainmark.util.errors import CheckFailure, UsageError, describe_full_disk, is_disk_full
 from trainmark.util.output import EXIT_FAILED, EXIT_USAGE, print_error
@@ -17,7 +29,20 @@ def build_parser() -> Parser:
     parser = Parser(prog="trainmark", description="Measure a machine's training speed with ResNet-50 v1.5.")
     parser.add_argument("--version", action="version", version=f"trainmark {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (bench, train, evaluate, data, report, compare, diagnose, setup, doctor, parity, compat):
+    for command in (
+        bench,
+        train,
+        accept,
+        evaluate,
+        data,
+        report,
+        compare,
+        diagnose,
+        setup,
+        doctor,
+        parity,
+        compat,
+    ):
         command.add_to(commands)
     return parser
 

@@ -31,7 +31,7 @@ _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_KEY_PARTS}}}", re
 
 def read_suite(path: Path, kind: str = "suite") -> list[Axes]:
     """One set of axes for each `[[case]]`, or a single one for a file that has none."""
-    table = _normalised(_load(path, kind), path)
+    table = read_table(path, kind)
     version = table.pop("format_version", SUITE_FORMAT_VERSION)
     if str(version).removesuffix(".0") not in map(str, range(1, SUITE_FORMAT_VERSION + 1)):
         raise UsageError(
@@ -47,6 +47,11 @@ def read_suite(path: Path, kind: str = "suite") -> list[Axes]:
     if any("tag" in axes for axes in own):
         raise UsageError(f"In {path}, a tag is of the whole result. Move it above the first [[case]].")
     return [shared | axes for axes in own]
+
+
+def read_table(path: Path, kind: str) -> dict[str, Any]:
+    """A TOML file, with its keys in lower case and with underscores."""
+    return _normalised(_load(path, kind), path)
 
 
 def suite_text(settings: Settings) -> str:
@@ -68,7 +73,7 @@ def read_text_file(path: Path, kind: str) -> str:
         with path.open("rb") as file:
             content = file.read(MAX_SUITE_BYTES + 1)
     except IsADirectoryError:
-        remedy = "Name the file" if kind == "host" else f"For images, write --data {path}"
+        remedy = "Name the file" if kind in ("host", "criteria") else f"For images, write --data {path}"
         raise UsageError(f"{path} is a folder, not a {kind} file. {remedy}.") from None
     except OSError as error:
         raise UsageError(f"Cannot read the {kind} file {path}: {error.strerror}. Check its path.") from None

@@ -102,6 +102,8 @@ class RankState:
                 self.is_compiling = event.compiles
             case events.CandidateTimed():
                 self.last_step_s = max(self.last_step_s, event.seconds)
+            case events.HardwareReading():
+                self.steps += 1
             case _:
                 return False
         return True
@@ -110,6 +112,8 @@ class RankState:
 def timeout_s(job: Job, state: RankState) -> float:
     """How long a rank may go without progress."""
     base = job.hang_timeout_s or DEFAULT_HANG_S
+    if job.test and state.steps:  # it has no step's time to go by
+        return job.hang_timeout_s or STARTING_FACTOR * base
     if state.tried:  # no shorter than the default, since a fast path may first have to be built
         base = max(base, DEFAULT_HANG_S)
         return STARTING_FACTOR * base if state.is_compiling else max(base, HANG_STEPS * state.last_step_s)

@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trainmark.results import reading
 from trainmark.results.record import Invocation, ResultRecord, RunRecord, Sweep
@@ -18,6 +19,8 @@ from trainmark.util.errors import UsageError, is_disk_full
 from trainmark.util.files import write_record, write_whole
 from trainmark.util.locks import locked
 
+T = TypeVar("T")
+
 DEFAULT_PARENT = Path("trainmark-results")
 
 
@@ -27,13 +30,13 @@ class Store:
         if stored is None:
             write_record(folder / reading.RESULT_FILE, Sweep(cases))
         self.result = stored or ResultRecord(folder, cases, [], [])
-        self._invocation_folder = _add_numbered(folder / reading.INVOCATIONS)
+        self._invocation_folder = add_numbered(folder / reading.INVOCATIONS)
         write_record(self._invocation_folder / reading.INVOCATION_FILE, invocation)
         self.result.invocations.append(invocation)
 
     def begin_run(self, job: Job) -> Path:
         trial = f"-fit{job.batch_size}" if job.purpose == FIT else ""
-        folder = _add_numbered(self.result.folder / reading.RUNS, f"-case{job.case_index + 1}{trial}")
+        folder = add_numbered(self.result.folder / reading.RUNS, f"-case{job.case_index + 1}{trial}")
         write_record(folder / JOB_FILE, job)
         return folder
 
@@ -65,22 +68,31 @@ def read_resumable(
         stored = reading.read_result(folder)
         check_resumable(stored, cases, environment, environments)
         return stored
+    require_empty(folder)
+    return None
+
+
+def require_empty(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give --out a new or empty folder.")
     if any(not entry.name.startswith((".", "lost+found")) for entry in folder.glob("*")):
         raise UsageError(f"{folder} holds other files and no result. Give --out a new or empty folder.")
-    return None
+
+
+def open_store(out: Path | None, cases: list[Case], invocation: Invocation) -> AbstractContextManager[Store]:
+    return writable_folder(out, lambda folder: Store(folder, cases, invocation))
 
 
 @contextlib.contextmanager
-def open_store(out: Path | None, cases: list[Case], invocation: Invocation) -> Iterator[Store]:
+def writable_folder(out: Path | None, make_store: Callable[[Path], T]) -> Iterator[T]:
+    """A store in that folder or in a new one, which is locked meanwhile."""
     with contextlib.ExitStack() as stack:
         try:
             folder = out or _new_default_folder()
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder, "Wait for it, or change --out."))
-            store = Store(folder, cases, invocation)
+            store = make_store(folder)
         except OSError as error:
             if is_disk_full(error):
                 raise
@@ -102,7 +114,7 @@ def _new_default_folder() -> Path:
     return folder
 
 
-def _add_numbered(parent: Path, suffix: str = "") -> Path:
+def add_numbered(parent: Path, suffix: str = "") -> Path:
     parent.mkdir(exist_ok=True)
     number = 1 + max(map(reading.serial_number, parent.iterdir()), default=0)
     folder = parent / f"{number:03}{suffix}"

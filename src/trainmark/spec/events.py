@@ -131,6 +131,18 @@ class CandidateTimed:
     seconds: float
 
 
+@dataclass(frozen=True)
+class HardwareReading:
+    """Any record of a hardware test. It also shows that the rank is not hung."""
+
+    kind: str
+    values: dict[str, Any]
+
+    @staticmethod
+    def of(record: object) -> "HardwareReading":
+        return HardwareReading(type(record).__name__, to_json(record))
+
+
 @dataclass(kw_only=True)
 class RankEnded:
     finished: bool  # false if it stopped at a checkpoint
@@ -171,6 +183,7 @@ EVENT_TYPES: dict[str, type] = {
     "trying": CandidateStarted,
     "turn": CandidateTimed,
     "choice": Choice,
+    "reading": HardwareReading,
     "end": RankEnded,
     "error": RankFailed,
 }

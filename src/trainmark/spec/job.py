@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainmark.devices import DeviceKind, device_kind
 from trainmark.spec.dataset import DataSet
@@ -31,6 +31,7 @@ CHECK = "check"  # of the fast paths
 TRAIN = "train"
 EVALUATE = "evaluate"
 ALL_REDUCE = "all_reduce"  # of the size of ResNet-50's gradient, without training
+HARDWARE_TEST = "hardware_test"  # of an acceptance
 # The stages of a diagnosis that time a part alone, and its run under a profiler.
 MULTIPLY, LOAD, REDUCE_GRADIENTS, TRACE = "multiply", "load", "reduce_gradients", "trace"
 
@@ -223,6 +224,13 @@ class JobHost:
     # What its ranks talk over.
     interface: str
     address: str
+    first_device: int | None = None  # its index among all of the command's, where a job has only some hosts
+
+
+@dataclass(frozen=True)
+class HardwareTest:
+    name: str  # of a module in `backends.pytorch.hardware_tests`
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -247,6 +255,7 @@ class Job:
     require_rdma: bool = False
     traced_rank: int | None = None
     check: Check | None = None
+    test: HardwareTest | None = None
 
     @property
     def seed(self) -> int:

@@ -56,10 +56,10 @@ def write_record(path: Path, record: Any) -> None:
     write_whole(path, (json.dumps(document, indent=2) + "\n").encode())
 
 
-def read_record(path: Path, kind: type[T]) -> T:
+def read_record(path: Path, kind: type[T], max_bytes: int = MAX_JSON_BYTES) -> T:
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_JSON_BYTES >> 20} MiB")
+        if path.stat().st_size > max_bytes:
+            raise ValueError(f"it is over the limit of {max_bytes >> 20} MiB")
         document = with_messages(json.loads(path.read_bytes()))
         version = from_json(int, from_json(dict[str, Any], document).get("format_version"), "format_version")
         if version > FORMAT_VERSION:

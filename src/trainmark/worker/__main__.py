@@ -41,7 +41,11 @@ def _prepare_process(rank: int, folder: Path) -> None:
 def _rank(job: Job) -> int:
     if FRAMEWORKS[job.case.framework].starter == MPIRUN and job.case.devices > 1:
         os.environ |= {name: os.environ[f"OMPI_COMM_WORLD_{name}"] for name in ("RANK", "LOCAL_RANK")}
-    return int(os.environ["RANK"])
+    rank = int(os.environ["RANK"])
+    node, device = divmod(rank, job.case.devices_per_host)
+    if job.hosts and (first := job.hosts[node].first_device) is not None:
+        os.environ["RANK"] = str(first + device)  # as the user's model is promised
+    return rank
 
 
 def _run(folder: Path) -> int:

@@ -20,6 +20,7 @@ from trainmark.worker.contention import Contention
 from trainmark.worker.evaluation import evaluate
 from trainmark.worker.failures import dead_loader, is_lost_peer, is_out_of_memory
 from trainmark.worker.gemm import peak_memory_then_gemm
+from trainmark.worker.hardware_test import run_hardware_test
 from trainmark.worker.loaders import start_loader
 from trainmark.worker.loop import Loop
 from trainmark.worker.monitor import monitored
@@ -34,8 +35,9 @@ from trainmark.workloads.registry import REFERENCE_WORKLOAD
 
 
 def run_rank(job: Job, rank: int, events: EventWriter) -> None:
+    run = run_hardware_test if job.test else _run_images if job.case.family.takes_images else run_task
     try:
-        started = (_run_images if job.case.family.takes_images else run_task)(job, rank, events)
+        started = run(job, rank, events)
     except (RunFailure, ImportError):
         raise
     except Exception as error:

@@ -1,0 +1,1 @@
+"""What ranks run for `trainmark accept`. Each module has `run(loop, arguments)`."""

@@ -1,0 +1,1 @@
+"""`trainmark accept`: checking a delivered machine or cluster."""

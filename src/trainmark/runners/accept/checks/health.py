@@ -1,0 +1,5 @@
+"""The health checks."""
+
+from trainmark.runners.accept.check import Check
+
+CHECKS: tuple[Check, ...] = ()

@@ -1,0 +1,5 @@
+"""The storage checks."""
+
+from trainmark.runners.accept.check import Check
+
+CHECKS: tuple[Check, ...] = ()

@@ -1,0 +1,156 @@
+"""Running whatever checks a round still lacks, with second tries and a soak."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from trainmark.analysis.accept.figures import judge_figures
+from trainmark.runners.accept import preflight
+from trainmark.runners.accept.check import Check
+from trainmark.runners.accept.fleet import Fleet
+from trainmark.runners.accept.verdict import Judge, draining_rows
+from trainmark.spec.acceptance import FAIL, Measurement, Row
+from trainmark.spec.cluster import MPI, name_some
+from trainmark.util.output import print_note
+from trainmark.util.units import counted, format_duration
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@dataclass
+class Round:
+    fleet: Fleet
+    judge: Judge
+    soak_s: float  # 0 unless it is a soak
+    _lost: set[str] = field(default_factory=set)
+
+    def run(self) -> None:
+        checks = [each for each in self.judge.checks[1:] if each.name in self.judge.chosen]
+        around = [each for each in checks if each.surrounds_load]
+        for check in checks:
+            self._run(check)
+        repeated = [each for each in checks if each.is_in_soak]
+        while True:
+            for check in around:
+                self._run(check)
+            if not (repeated and self._soak_left_s() > 0 and self.fleet.alive(self.fleet.fit)):
+                break
+            self.fleet.cycle = 1 + max(each.cycle for each in self._of_this_round())
+            print_note(f"Soak cycle {self.fleet.cycle}, with {format_duration(self._soak_left_s())} left")
+            count = len(self.judge.store.measurements)
+            for check in repeated:
+                self._run(check)
+            if count == len(self.judge.store.measurements):
+                break
+
+    def has_work(self) -> bool:
+        checks = [each for each in self.judge.checks[1:] if each.name in self.judge.chosen]
+        return any(self._lacking(each, self._candidates(each)) for each in checks)
+
+    def add(self, check: Check, measurement: Measurement) -> None:
+        self.judge.store.add(replace(measurement, check=check.name, cycle=self.fleet.cycle, ended=now()))
+
+    def _run(self, check: Check) -> None:
+        candidates = self._candidates(check)
+        hosts = candidates if check.surrounds_load else self._lacking(check, candidates)
+        if hosts:
+            print_note(f"{check.title}: {counted(len(hosts), 'host')}")
+            self._measure(check, hosts, lambda names: check.measure(self.fleet, names))
+        if suspects := self._suspects(check):
+            named = self.fleet.alive(dict.fromkeys(row.host for row in suspects if row.host))
+            print_note(f"{check.title}: measuring {name_some(named) or 'the cluster'} again")
+
+            def again(names: list[str]) -> Measurement:
+                if check.measure_again:
+                    return check.measure_again(self.fleet, suspects)
+                return check.measure(self.fleet, names)
+
+            self._measure(
+                check, named if check.scope == "host" else self.fleet.alive(candidates), again, True
+            )
+        self.judge.store.save(self.judge.verdict(is_complete=False))
+
+    def _measure(
+        self,
+        check: Check,
+        hosts: list[str],
+        measure: Callable[[list[str]], Measurement],
+        is_retry: bool = False,
+    ) -> None:
+        while hosts:
+            began = time.monotonic()
+            found = replace(measure(hosts), hosts=hosts, is_retry=is_retry, seconds=time.monotonic() - began)
+            spoilt = self._note_lost_hosts(check) if check.runs_ranks else set()
+            if not spoilt.intersection(hosts):
+                self.add(check, found)
+                return
+            # What a lost host spoilt starts again without it. Wrong results are kept, and figures are not.
+            again = [name for name in hosts if name in spoilt or check.scope != "host"]
+            if whole := set(hosts).difference(again):
+                self.add(check, found.of_hosts(whole))
+            part = found.of_hosts(set(again))
+            failures = [row for row in part.rows if row.status == FAIL]
+            self.add(check, Measurement(rows=failures, hashes=part.hashes, hosts=again, is_retry=True))
+            hosts = self.fleet.alive(again)
+
+    def _note_lost_hosts(self, check: Check) -> set[str]:
+        """Returns those whose agents have ended since the last call."""
+        cluster = self.fleet.cluster
+        known = [host for host in cluster.named(list(self.fleet.records)) if host.name not in self._lost]
+        ended = dead = sorted((host for host in known if host.failure()), key=lambda host: host.lost_at)
+        if ended and cluster.options.launcher == MPI:  # which ends all its agents when it loses one
+            others = [host for host in known if host is not ended[0]]
+            for host in others:
+                host.disconnect()
+            cluster.restart_lost([host.name for host in others])
+            ended, dead = known, [host for host in known if host.failure()]
+        rows = [preflight.lost(host.name, check, host.failure() or "") for host in dead]
+        for row in rows:
+            print_note(f"{row.host}: {row.reason}")
+        self._lost.update(host.name for host in dead)
+        if rows:
+            self.add(preflight.PREFLIGHT, Measurement(rows=rows, hosts=[host.name for host in dead]))
+        return {host.name for host in ended}
+
+    def _candidates(self, check: Check) -> list[str]:
+        self._note_lost_hosts(check)
+        hosts = self.fleet.alive(self.fleet.fit if check.runs_ranks else self.fleet.records)
+        if check.scope == "healthy":
+            drained = draining_rows(self.judge.rows(), hosts)
+            healthy = [name for name in hosts if name not in drained]
+            return healthy if healthy[1:] else hosts
+        return hosts
+
+    def _lacking(self, check: Check, candidates: list[str]) -> list[str]:
+        own = [each for each in self._of_this_round(check) if not each.is_retry]
+        done = {name for each in own if each.cycle == self.fleet.cycle for name in each.hosts}
+        if check.scope != "host":
+            return [] if done.issuperset(candidates) else candidates
+        earlier = [each for each in self.judge.evidence(check).measurements if not each.is_retry]
+        standing = {name for each in earlier for name in each.hosts} - set(self.judge.store.current.retested)
+        if self.fleet.cycle:  # a soak goes on with the hosts that this round tests
+            standing -= {name for each in own for name in each.hosts}
+        return [name for name in candidates if name not in done and name not in standing]
+
+    def _suspects(self, check: Check) -> list[Row]:
+        """The figures that fall short, and have had no second try."""
+        own = [each for each in self.judge.evidence(check).measurements if each.cycle == self.fleet.cycle]
+        retried = {name for each in own if each.is_retry and each.seconds for name in each.hosts}
+        alive: set[str | None] = {None, *self.fleet.alive(self.fleet.fit)}
+        rows = [
+            row for row in judge_figures(own, self.judge.criteria) if row.status == FAIL and not row.tries
+        ]
+        if check.scope != "host" and retried:
+            return []
+        return [row for row in rows if row.host in alive and row.host not in retried]
+
+    def _of_this_round(self, check: Check | None = None) -> list[Measurement]:
+        store = self.judge.store
+        own = (each for each in store.measurements if not check or each.check == check.name)
+        return [each for each in own if store.round_of(each) == store.current.round]
+
+    def _soak_left_s(self) -> float:
+        return self.soak_s - sum(each.seconds for each in self._of_this_round())
