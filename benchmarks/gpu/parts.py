@@ -4,6 +4,7 @@ import collections
 import importlib.util
 import math
 import re
+import time
 
 from runner import HERE, Runner
 
@@ -68,6 +69,24 @@ def llama(runner: Runner) -> None:
         _record_choice(runner, case)
     for flags in _LLAMA_CHANGES:
         _measure_llama(runner, flags.replace("--", ""), *flags.split())
+
+
+def accept(runner: Runner) -> None:
+    """A failure here is of the GPU, or of a limit that leaves too little room."""
+    began = time.monotonic()
+    if verdict := runner.accept("accept --level quick"):
+        seconds = time.monotonic() - began
+        runner.record(
+            "the verdict",
+            f"{'passed' if verdict['passed'] else 'FAILED'} in {seconds:.0f} s",
+            verdict=verdict,
+        )
+        for row in verdict["checks"]:
+            if row["status"] == "fail":
+                runner.fail(row["name"], row["reason"])
+            elif row["measured"] is not None or row["status"] == "not_tested":
+                figure = "" if row["measured"] is None else f"{row['measured']:.4g} {row['unit']}, "
+                runner.record(row["name"], f"{figure}{row['status']}: {row['reason']}")
 
 
 def tests(runner: Runner) -> None:
@@ -187,4 +206,4 @@ def _images_per_second(figure: float) -> str:
     return f"{figure:,.1f} images/s"
 
 
-PARTS = {part.__name__: part for part in (throughput, llama, tests, plain, loaders, switches)}
+PARTS = {part.__name__: part for part in (throughput, llama, accept, tests, plain, loaders, switches)}

@@ -106,6 +106,15 @@ class Runner:
     def llama(self, name: str, *flags: str) -> dict | None:
         return self._bench(name, *_LLAMA_FLAGS[self.device_type], "--data", "synthetic", *flags)
 
+    def accept(self, name: str) -> dict | None:
+        """Its JSON, which it also prints when it exits 1."""
+        flags = ["--device-type", self.device_type, "--data", self.jpegs, "--out", self.scratch / "accept"]
+        if self.device_type == "cpu":
+            flags += ["--model=tiny", "--image-size=64", "--batch-size=4", "--duration=5"]
+        output, _ = self.python(name, "-m", "trainmark", "accept", "--level=quick", "--json", *flags)
+        verdict = json.loads(output or "{}")
+        return verdict if "checks" in verdict else None
+
     def _bench(self, name: str, *flags: object) -> dict | None:
         """The case of a benchmark's JSON."""
         out = Path(tempfile.mkdtemp(dir=self.scratch))

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainmark.config.criteria import read_criteria
@@ -16,8 +16,6 @@ from trainmark.plan.families import check_by_name
 from trainmark.plan.planning import require_room
 from trainmark.report.acceptance import outputs
 from trainmark.results.acceptance_store import (
-    AcceptanceStore,
-    AcceptInvocation,
     Subject,
     open_acceptance,
     require_usable,
@@ -30,7 +28,7 @@ from trainmark.runners.accept.verdict import Judge
 from trainmark.runners.command import Command, Output
 from trainmark.runners.on_hosts import on_hosts, require_linux
 from trainmark.runners.preflight.host_jobs import SYNTHETIC_DATA
-from trainmark.spec.acceptance import FAIL, QUICK, SOAK, STANDARD, Criteria, Limit
+from trainmark.spec.acceptance import QUICK, SOAK, STANDARD, Criteria, Limit
 from trainmark.spec.cluster import LOCAL
 from trainmark.spec.frameworks import REFERENCE
 from trainmark.util.errors import UsageError, suggest
@@ -65,9 +63,7 @@ def run_accept(
     requests = sorted(expand([{"framework": [REFERENCE]}], axes), key=lambda each: each.node_count)
     first, duration = requests[0], requests[0].duration
     if len({each.devices for each in requests}) > 1:
-        raise UsageError(
-            "In accept, every --topology has all of a host's devices. Give ones such as 1n8g,4n8g."
-        )
+        raise UsageError("In accept, topologies differ only in their hosts. Give ones such as 1n8g,4n8g.")
     if first.batch_size == LARGEST_BATCH:
         raise UsageError("accept does not search for a batch. Give --batch-size a number, or remove it.")
     check_by_name(requests)
@@ -152,41 +148,15 @@ def _accept(requests: list[Settings], cluster: Cluster, options: _Options, comma
         checks = (PREFLIGHT, *CHECKS)
         judge = Judge(store, checks, hosts, options.criteria, options.level, launcher, options.chosen)
         judge.versions, judge.tags = _versions(found), dict(request.tags)
-        is_ended = _begin(store, judge, found, AcceptInvocation(started, command.line, 1, hosts, []))
-        own, is_complete = Round(fleet, judge, options.soak_s), False
         print_note(f"Results go to {store.folder}")
-        with contextlib.suppress(KeyboardInterrupt):
-            if not is_ended or own.has_work():
-                own.add(PREFLIGHT, found.measurement)
-                store.save(judge.verdict(is_complete=False))
-                own.run()
-            is_complete = True
-        store.save(verdict := judge.verdict(is_complete))
+        verdict = Round(fleet, judge, options.soak_s).complete(started, command.line, found.measurement)
         outputs.write_files(verdict, store.folder)
-    again = f"repeat the command with --out {store.folder}"
-    advice = (
-        None if verdict.passed else f"After a repair, {again}" if is_complete else f"To complete it, {again}"
-    )
-    status = EXIT_OK if verdict.passed else EXIT_FAILED
-    text = outputs.terminal_text(verdict, store.folder)
-    return Output(
-        text, outputs.document(verdict, store.folder), status, advice, was_interrupted=not is_complete
-    )
-
-
-def _begin(store: AcceptanceStore, judge: Judge, found: Surveyed, invocation: AcceptInvocation) -> bool:
-    """Goes on with an unfinished round, or begins one after a repair. Returns whether the last one stands."""
-    if not store.invocations:
-        store.begin(invocation)
-        return False
-    last, is_ended = store.current, bool(store.last_verdict and store.last_verdict.complete)
-    failed = {row.host for row in (*judge.rows(), *found.measurement.rows) if row.status == FAIL}
-    if is_ended and (failed or set(last.hosts) != set(invocation.hosts)):
-        retested = [name for name in invocation.hosts if name in failed or name not in last.hosts]
-        store.begin(replace(invocation, round=last.round + 1, retested=retested))
-        return False
-    store.begin(replace(invocation, round=last.round, retested=last.retested))
-    return is_ended
+    text, document = outputs.terminal_text(verdict, store.folder), outputs.document(verdict, store.folder)
+    if verdict.passed:
+        return Output(text, document)
+    when = "After a repair" if verdict.complete else "To complete it"
+    advice = f"{when}, repeat the command with --out {store.folder}"
+    return Output(text, document, EXIT_FAILED, advice, was_interrupted=not verdict.complete)
 
 
 def _versions(found: Surveyed) -> dict[str, str]:

@@ -1,11 +1,14 @@
 """Running whatever checks a round still lacks, with second tries and a soak."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from trainmark.analysis.accept.figures import judge_figures
+from trainmark.results.acceptance import Acceptance
+from trainmark.results.acceptance_store import AcceptInvocation
 from trainmark.runners.accept import preflight
 from trainmark.runners.accept.check import Check
 from trainmark.runners.accept.fleet import Fleet
@@ -27,30 +30,59 @@ class Round:
     soak_s: float  # 0 unless it is a soak
     _lost: set[str] = field(default_factory=set)
 
-    def run(self) -> None:
-        checks = [each for each in self.judge.checks[1:] if each.name in self.judge.chosen]
-        around = [each for each in checks if each.surrounds_load]
-        for check in checks:
+    def complete(self, started: str, command: list[str], surveyed: Measurement) -> Acceptance:
+        """`surveyed` is the preflight's. An interruption gives a verdict too, which says so."""
+        store, is_complete = self.judge.store, False
+        has_ended = self._begin(AcceptInvocation(started, command, 1, self.judge.hosts, []), surveyed)
+        with contextlib.suppress(KeyboardInterrupt):
+            if not has_ended or self._has_work():
+                self._add(preflight.PREFLIGHT, surveyed)
+                store.save(self.judge.verdict(is_complete=False))
+                self._run_all()
+            is_complete = True
+        store.save(verdict := self.judge.verdict(is_complete))
+        return verdict
+
+    def _begin(self, invocation: AcceptInvocation, surveyed: Measurement) -> bool:
+        """Goes on with the last round, or begins one after a repair. Returns whether this one has ended."""
+        store = self.judge.store
+        if not store.invocations:
+            store.begin(invocation)
+            return False
+        last, has_ended = store.current, bool(store.last_verdict and store.last_verdict.complete)
+        failed = {row.host for row in (*self.judge.rows(), *surveyed.rows) if row.status == FAIL}
+        if has_ended and (failed or set(last.hosts) != set(invocation.hosts)):
+            sound = set(last.hosts) - failed
+            retested = [name for name in invocation.hosts if name not in sound]
+            store.begin(replace(invocation, round=last.round + 1, retested=retested))
+            return False
+        store.begin(replace(invocation, round=last.round, retested=last.retested))
+        return has_ended
+
+    @property
+    def _checks(self) -> list[Check]:
+        return [each for each in self.judge.checks[1:] if each.name in self.judge.chosen]
+
+    def _run_all(self) -> None:
+        around = [each for each in self._checks if each.surrounds_load]
+        repeated = [each for each in self._checks if each.is_in_soak]
+        for check in (*self._checks, *around):
             self._run(check)
-        repeated = [each for each in checks if each.is_in_soak]
-        while True:
-            for check in around:
+        while self._soak_goes_on():
+            self.fleet.cycle = self._last_cycle() + 1
+            if not any(self._lacking(each, self._candidates(each)) for each in repeated):
+                return
+            left = format_duration(max(0.0, self._soak_left_s()))
+            print_note(f"Soak cycle {self.fleet.cycle}, with {left} left")
+            for check in (*repeated, *around):
                 self._run(check)
-            if not (repeated and self._soak_left_s() > 0 and self.fleet.alive(self.fleet.fit)):
-                break
-            self.fleet.cycle = 1 + max(each.cycle for each in self._of_this_round())
-            print_note(f"Soak cycle {self.fleet.cycle}, with {format_duration(self._soak_left_s())} left")
-            count = len(self.judge.store.measurements)
-            for check in repeated:
-                self._run(check)
-            if count == len(self.judge.store.measurements):
-                break
 
-    def has_work(self) -> bool:
-        checks = [each for each in self.judge.checks[1:] if each.name in self.judge.chosen]
-        return any(self._lacking(each, self._candidates(each)) for each in checks)
+    def _has_work(self) -> bool:
+        return self._soak_goes_on() or any(
+            self._lacking(each, self._candidates(each)) for each in self._checks
+        )
 
-    def add(self, check: Check, measurement: Measurement) -> None:
+    def _add(self, check: Check, measurement: Measurement) -> None:
         self.judge.store.add(replace(measurement, check=check.name, cycle=self.fleet.cycle, ended=now()))
 
     def _run(self, check: Check) -> None:
@@ -85,15 +117,15 @@ class Round:
             found = replace(measure(hosts), hosts=hosts, is_retry=is_retry, seconds=time.monotonic() - began)
             spoilt = self._note_lost_hosts(check) if check.runs_ranks else set()
             if not spoilt.intersection(hosts):
-                self.add(check, found)
+                self._add(check, found)
                 return
             # What a lost host spoilt starts again without it. Wrong results are kept, and figures are not.
             again = [name for name in hosts if name in spoilt or check.scope != "host"]
             if whole := set(hosts).difference(again):
-                self.add(check, found.of_hosts(whole))
+                self._add(check, found.of_hosts(whole))
             part = found.of_hosts(set(again))
             failures = [row for row in part.rows if row.status == FAIL]
-            self.add(check, Measurement(rows=failures, hashes=part.hashes, hosts=again, is_retry=True))
+            self._add(check, Measurement(rows=failures, hashes=part.hashes, hosts=again, is_retry=True))
             hosts = self.fleet.alive(again)
 
     def _note_lost_hosts(self, check: Check) -> set[str]:
@@ -112,7 +144,7 @@ class Round:
             print_note(f"{row.host}: {row.reason}")
         self._lost.update(host.name for host in dead)
         if rows:
-            self.add(preflight.PREFLIGHT, Measurement(rows=rows, hosts=[host.name for host in dead]))
+            self._add(preflight.PREFLIGHT, Measurement(rows=rows, hosts=[host.name for host in dead]))
         return {host.name for host in ended}
 
     def _candidates(self, check: Check) -> list[str]:
@@ -151,6 +183,12 @@ class Round:
         store = self.judge.store
         own = (each for each in store.measurements if not check or each.check == check.name)
         return [each for each in own if store.round_of(each) == store.current.round]
+
+    def _last_cycle(self) -> int:
+        return max((each.cycle for each in self._of_this_round()), default=0)
+
+    def _soak_goes_on(self) -> bool:
+        return bool(self.soak_s) and (self._soak_left_s() > 0 or not self._last_cycle())
 
     def _soak_left_s(self) -> float:
         return self.soak_s - sum(each.seconds for each in self._of_this_round())
