@@ -35,7 +35,13 @@ def _scan(file):
             codes.update(filter(None, _texts(arguments[0], scopes)))
             prose = arguments[1:3] + [each.value for each in node.keywords if each.arg in ("cause", "remedy")]
         else:
-            places = {"msg": slice(1), "say": slice(1), "join": slice(1), "Unread": slice(1, 2)}
+            places = {
+                "msg": slice(1),
+                "say": slice(1),
+                "join": slice(1),
+                "Unread": slice(1, 2),
+                "RunFailure": slice(1, 2),
+            }
             prose = arguments[places[name]] if name in places else []
         templates.update(text for each in prose for text in _texts(each, scopes) if text)
         if name in ("msg", "say", "join"):  # a value that is a sentence is translated too

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from trainmark.util.errors import RunFailure
 from trainmark.util.files import select_keys
+from trainmark.util.messages import msg
 from trainmark.workloads import imagenet
 from trainmark.workloads.base import Convolution, Family, LayerCost, Parameter, PortableModel, Role, Workload
 
@@ -145,7 +146,7 @@ class ResNetSpec(PortableModel):
 def spec_of(workload: Workload) -> ResNetSpec:
     """For a backend's model builder."""
     if not isinstance(workload, ResNetSpec):
-        raise RunFailure("error", f"This backend builds only ResNets, and {workload.name} is none")
+        raise RunFailure("error", msg("This backend builds only ResNets, and {} is none", workload.name))
     return workload
 
 

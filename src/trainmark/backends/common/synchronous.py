@@ -25,6 +25,7 @@ from trainmark.data.loaders.base import Batch, DataLoader
 from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.job import Case, Job
 from trainmark.util.errors import RunFailure
+from trainmark.util.messages import msg
 from trainmark.worker.backend import MOMENTUM_BUFFER, Device, State, Weights
 from trainmark.worker.host import cpu_name
 from trainmark.worker.rendezvous import local_rank
@@ -125,7 +126,7 @@ class SynchronousBackend(BaseBackend):
         return {FRAMEWORKS[self._case.framework].title: self._matmul(self._upload(matrix))}
 
     def tracing(self, path: Path) -> AbstractContextManager[None]:
-        raise RunFailure("error", "Only PyTorch writes a trace")
+        raise RunFailure("error", msg("Only PyTorch writes a trace"))
 
     def fetch_pixels(self, batch: Batch) -> NDArray[np.uint8]:
         return self._download(self._on_device(batch).pixels).copy()

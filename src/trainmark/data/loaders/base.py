@@ -90,9 +90,11 @@ def use_image(
         try:
             return image, use(index.read(image))
         except BadImage as error:
-            cause = f"Cannot use {index.describe(image)}: {error}"
+            cause = msg("Cannot use {}: {}", index.describe(image), error.args[0])
             if not may_skip:
                 raise RunFailure("bad_image", cause) from error
         rng = rng or random.Random(f"stand-in {seed}")
         image = rng.randrange(len(index))
-    raise RunFailure("bad_image", f"{cause}. It is the last of {_MAX_SUBSTITUTES} bad images in a row")
+    raise RunFailure(
+        "bad_image", msg("{}. It is the last of {} bad images in a row", cause, _MAX_SUBSTITUTES)
+    )

@@ -17,6 +17,7 @@ from trainmark.data.limits import check_pixels
 from trainmark.data.loaders.base import Batch, LoaderSettings, LoaderStats, use_image
 from trainmark.data.loaders.sampling import Sampler
 from trainmark.util.errors import RunFailure
+from trainmark.util.messages import msg
 
 Content = TypeVar("Content", bytes, memoryview)
 Notes = tuple[int, int, int]  # the image requested, the image used, and whether Pillow decoded it
@@ -85,7 +86,7 @@ class EncodedLoader(ABC):
         if _FAILED in used:
             self._name_bad_image(1, self._settings.skip_bad_images)
             failed = self._index.describe(notes[used.argmin(), _REQUESTED])
-            raise RunFailure("bad_image", f"Cannot read {failed}")
+            raise RunFailure("bad_image", msg("Cannot read {}", failed))
         skipped = [self._index.describe(image) for image in notes[notes[:, _REQUESTED] != used, _REQUESTED]]
         self.stats.count(int(notes[:, FELL_BACK].sum()), skipped)
         self._step += 1

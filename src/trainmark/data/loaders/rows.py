@@ -47,7 +47,7 @@ class RowDecoder:
                 decode = functools.partial(self._decode, row, seed)
                 used_images.append(use_image(index, image, seed, self._settings.skip_bad_images, decode)[0])
         except RunFailure as failure:
-            return DecodedRows([], 0, [], str(failure))
+            return DecodedRows([], 0, [], failure.args[0])
         skipped = [
             index.describe(image) for image, used in zip(images, used_images, strict=True) if image != used
         ]

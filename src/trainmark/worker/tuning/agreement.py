@@ -11,6 +11,7 @@ import numpy as np
 
 from trainmark.spec import parity
 from trainmark.util.errors import RunFailure
+from trainmark.util.messages import msg
 from trainmark.worker.backend import LOSS, Weights
 
 # Times the reference path's error. In ResNet-50, correct steps reach 1.5 at worst and 1.06 in the median.
@@ -33,7 +34,7 @@ class Reference:
         self._norms = self._scales()
         self._errors = self._errors_of(rounded)
         if not _median(self._errors, self._parameters) < _LARGEST_USEFUL_ERROR:
-            raise RunFailure("wrong_result", "The reference path's own step is far from its fp32 step")
+            raise RunFailure("wrong_result", msg("The reference path's own step is far from its fp32 step"))
 
     def require_agreement(self, step: Weights) -> None:
         errors = self._errors_of(step)
@@ -88,5 +89,8 @@ def _median(errors: dict[str, float], names: list[str]) -> float:
 
 def _require(name: str, error: float, limit: float) -> None:
     if not error <= limit:
-        cause = f"One step has a relative error of {error:.2g} in {name}, and the limit is {limit:.2g}"
+        what = msg(name) if name.startswith("the ") else name  # any other is a tensor's
+        cause = msg(
+            "One step has a relative error of {:.2g} in {}, and the limit is {:.2g}", error, what, limit
+        )
         raise RunFailure("wrong_result", cause)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trainmark.data.loaders.base import Batch, DataLoader
 from trainmark.spec.tuning import PINNED_BUFFERS, Choice, Tuning
 from trainmark.util.errors import RunFailure
+from trainmark.util.messages import msg
 from trainmark.worker.contention import Contention
 from trainmark.worker.loop import Loop
 from trainmark.worker.tuning.step import announce, synthetic_steps
@@ -30,7 +31,7 @@ def check_loader(loop: Loop, loader: DataLoader, reference: DataLoader) -> None:
         if case.switches.get(PINNED_BUFFERS):  # validation uses them, whichever loader trains
             announce(loop, PINNED_BUFFERS, case)
             if not np.array_equal(loop.backend.fetch_pixels(first), first.pixels):
-                raise RunFailure("wrong_result", "A batch changed on its way to the device")
+                raise RunFailure("wrong_result", msg("A batch changed on its way to the device"))
         announce(loop, str(case.loader), case)
         expected = itertools.chain([first], (next(reference) for _ in range(case.prefetch + 1)))
         errors = [_pixel_errors(loop, loop.next_batch(loader), each) for each in expected]
@@ -44,15 +45,13 @@ def _pixel_errors(loop: Loop, batch: Batch, expected: Batch) -> NDArray[np.float
     """Each image's mean absolute error, in levels of 255."""
     pixels = loop.backend.fetch_pixels(batch)
     if pixels.shape != expected.pixels.shape or not np.array_equal(batch.images, expected.images):
-        raise RunFailure("wrong_result", "It gave other images than the reference loader")
+        raise RunFailure("wrong_result", msg("It gave other images than the reference loader"))
     return np.asarray(np.abs(pixels.astype(np.int16) - expected.pixels).mean((1, 2, 3)))
 
 
 def _require_near(errors: NDArray[np.float64]) -> None:
     outliers = int((errors > PIXEL_TOLERANCE).sum())
     if outliers > OUTLIER_SHARE * len(errors) or errors.max() > OUTLIER_TOLERANCE:
-        raise RunFailure(
-            "wrong_result",
-            f"{outliers} of {len(errors)} images are over {PIXEL_TOLERANCE:g} levels from Pillow's, "
-            f"the worst by {errors.max():.1f}",
-        )
+        figures = outliers, len(errors), PIXEL_TOLERANCE, errors.max()
+        cause = msg("{} of {} images are over {:g} levels from Pillow's, the worst by {:.1f}", *figures)
+        raise RunFailure("wrong_result", cause)
