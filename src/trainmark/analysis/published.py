@@ -12,6 +12,7 @@ from typing import Any
 from trainmark.analysis.differences import Change
 from trainmark.analysis.published_models import RESNET50, published_model
 from trainmark.results.model import CaseResult
+from trainmark.spec.dataset import RESIZED
 
 MAX_SHOWN = 3
 _HALF_PRECISIONS = ("fp16", "bf16", "amp", "mixed")
@@ -118,4 +119,6 @@ def _differences(other: Published, case: CaseResult) -> list[Change]:
         theirs, ours = getattr(other, name), getattr(case, name)
         if theirs is not None and theirs != ours:
             differences.append(Change(name, str(theirs), ours and str(ours)))
+    if case.spec and case.spec.data.max_side and other.data is None:  # no source says that it resized
+        differences.append(Change("data", "folder", RESIZED))
     return differences

@@ -12,7 +12,7 @@ from typing import Any
 from trainmark.config import values
 from trainmark.config.parser import Commands, Parser
 from trainmark.config.settings import SETTINGS, Setting
-from trainmark.spec.data_formats import SHARD_FORMATS
+from trainmark.spec.data_formats import READ_ONLY_FORMATS, SHARD_FORMATS
 from trainmark.spec.frameworks import REFERENCE
 from trainmark.util.errors import UsageError
 from trainmark.workloads.imagenet import IMAGE_SIZE
@@ -24,7 +24,9 @@ def add_to(commands: Commands) -> None:
     actions = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     prepare = _command(actions, "prepare", "make train and val class folders from ImageNet's downloads")
-    prepare.add_argument("sources", nargs="+", metavar="SOURCE", help="an archive, a folder or a label file")
+    prepare.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="an archive, a folder, Parquet or RecordIO, or labels"
+    )
     prepare.add_argument("dest", metavar="DEST", help="the folder to fill; an unfinished one is completed")
     prepare.add_argument(
         "--labels", type=Path, metavar="FILE", help="the devkit, or a file of validation labels"
@@ -41,11 +43,14 @@ def add_to(commands: Commands) -> None:
     convert = _command(actions, "convert", "write a data set as TFRecord or WebDataset shards")
     convert.add_argument("source", metavar="SOURCE", help="class folders or shards")
     convert.add_argument("dest", metavar="DEST", help="a new folder; an unfinished one is completed")
-    to = Setting("to", values.one_of(SHARD_FORMATS), "|".join(SHARD_FORMATS), "the format to write")
+    written = [name for name in SHARD_FORMATS if name not in READ_ONLY_FORMATS]
+    to = Setting("to", values.one_of(written), "|".join(written), "the format to write")
     _add(convert, to, required=True)
     usual = "default: 1,252, for ImageNet's usual 1,024 shards"
     _add(convert, Setting("images_per_shard", values.whole_number(1, 10**7), "N", usual), default=1252)
     _add(convert, SETTINGS["seed"], "of the training images' order (default: 0)", default=0)
+    shrink = "resize larger images to N pixels on their longer side, so that they decode faster"
+    _add(convert, Setting("max_side", values.whole_number(16, 16384), "N", shrink))
     convert.add_argument("--skip-bad-images", action="store_true", help="leave them out, and count them")
 
     bench = _command(actions, "bench", "measure loaders alone")

@@ -10,6 +10,8 @@ from typing import BinaryIO
 from trainmark.util.errors import UsageError
 from trainmark.util.files import expand_home
 
+# Unpacking stops short of filling the cache's disk.
+SPARE_BYTES = 2**28
 _REMEDY = "TRAINMARK_CACHE to a writable folder with 200 MB free."
 _CHUNK_BYTES = 2**18
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from trainmark.data import diagnostics
 from trainmark.data.formats.manifest import find_manifest
 from trainmark.data.index import Index
-from trainmark.data.indexing import load_index
+from trainmark.data.indexing import load_index, with_random_access
 from trainmark.data.inspection import Inspection, inspect_all, inspect_sample
 from trainmark.data.layout import find_layout
 from trainmark.data.names import TRAIN, VAL
 from trainmark.data.progress import Progress, silent
-from trainmark.spec.data_formats import FLAT
+from trainmark.spec.data_formats import FLAT, PARQUET
 from trainmark.util.errors import CheckFailure, UsageError
 from trainmark.util.messages import Diagnostic
 
@@ -25,6 +25,7 @@ class Split:
     ) -> None:
         self.name, self.index, self.inspection = name, index, inspection
         self.is_whole_imagenet = diagnostics.is_whole_imagenet(name, index)
+        self.max_side = index.header.max_side or min(filter(None, inspection.marked_sides), default=None)
         # By name, the reason.
         self.bad_files = inspection.bad_shards | index.header.damage
         self.bad_files |= {index.describe(image): why for image, why in sorted(inspection.bad.items())}
@@ -35,6 +36,8 @@ class Split:
         if self.bad_files:
             self.errors.append(diagnostics.bad_images(self.bad_files))
         self.warnings = [] if unsorted else list(diagnostics.split_warnings(name, index, train))
+        if self.max_side:
+            self.warnings.append(diagnostics.resized(name, self.max_side))
         if complaints := {index.describe(image): why for image, why in inspection.suspect.items()}:
             self.warnings.append(diagnostics.corrupt_data(complaints))
 
@@ -83,15 +86,21 @@ def check_data(
     deep: bool = False,
     rescan: bool = False,
     writes_cache: bool = True,
+    unpacks: bool = True,
+    scores: bool = False,
 ) -> CheckedData:
+    """Loaders need `unpacks`. `scores` says that only the validation split will be used, if there is one."""
     splits: dict[str, Split] = {}
     unreadable, missing, train = [], [], None
     try:
         locations, markers = find_layout(path)
+        if scores and VAL in locations and locations[VAL].format == PARQUET:
+            locations = {VAL: locations[VAL]}  # it has its own labels, and a scan reads every image
         for name, location in locations.items():
             marker = markers.get(name)
             try:
                 index = load_index(location, train.header if train else None, progress, rescan, writes_cache)
+                index = with_random_access(index, progress) if unpacks and writes_cache else index
             except (UsageError, OSError) as error:
                 if not splits:
                     raise CheckFailure(diagnostics.unfinished(marker).message) if marker else error from None

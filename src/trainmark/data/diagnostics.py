@@ -1,10 +1,11 @@
 """The errors and warnings of a data check. docs/reference.md lists the codes."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
 from trainmark.data.formats.manifest import MANIFEST_FILE
-from trainmark.data.formats.shards import missing_shards
+from trainmark.data.formats.shards import absent_names, missing_shards
 from trainmark.data.index import Index
 from trainmark.data.names import TRAIN, VAL
 from trainmark.spec import imagenet
@@ -33,6 +34,19 @@ def corrupt_data(complaints: dict[str, str]) -> Diagnostic:
 def missing_split(root: str, split: str) -> Diagnostic:
     cause = msg("{} has none of the {} shards that {} lists.", root, split, MANIFEST_FILE)
     return Diagnostic("missing_shards", cause, _COPY_THE_REST)
+
+
+def resized(split: str, max_side: int) -> Diagnostic:
+    whose = msg("training set") if split == TRAIN else msg("validation set")
+    return Diagnostic(
+        "resized_images",
+        msg(
+            "The {} was resized to at most {} px a side, so it decodes faster and has less detail.",
+            whose,
+            max_side,
+        ),
+        "Compare its throughput and accuracy only with runs on images of the same size.",
+    )
 
 
 def unfinished(marker: Path) -> Diagnostic:
@@ -92,6 +106,9 @@ def split_warnings(split: str, index: Index, train: Index | None) -> Iterator[Di
         cause = msg(
             "{} lacks {:,} of its {:,} {} shards.", root, missing, missing + len(header.shards), split
         )
+        if first := ", ".join(itertools.islice(absent_names(header.shards), min(missing, _NAMED))):
+            names = msg("{} and {:,} more", first, missing - _NAMED) if missing > _NAMED else first
+            cause = join(" ", [cause, msg("Missing: {}.", names)])
         yield Diagnostic("missing_shards", cause, _COPY_THE_REST)
     if header.short_shard:
         cause = msg(

@@ -2,18 +2,21 @@
 
 import bisect
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import zlib
 from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.data.cache import checksum_of_rest
+from trainmark.data import parquet_rows
+from trainmark.data.cache import checksum_of_rest, stamp
 from trainmark.data.limits import MAX_FILE_BYTES, MAX_IMAGES, TOO_LARGE, BadImage
 from trainmark.util.errors import UsageError
 from trainmark.util.files import from_json, to_json, whole_file
@@ -24,6 +27,7 @@ NO_FILE = -1  # the size of a dangling link, a pipe or the like
 _CHECKSUM_BYTES = 8  # more than it needs, to keep the columns aligned
 
 Column = NDArray[np.int64]
+Piece = tuple[int, int]  # an offset and a size
 
 
 @dataclass
@@ -38,6 +42,10 @@ class Header:
     # By shard file, the checksum in the manifest, for a format that has none of its own.
     shard_checksums: dict[str, int] = field(default_factory=dict)
     unpacked_checksums: dict[str, int] = field(default_factory=dict)  # by file in the cache
+    # The files whose offsets are Parquet's rows, which are slow to read out of order. Of all their images.
+    packed_checksums: dict[str, int] = field(default_factory=dict)
+    pieces: dict[str, list[list[int]]] = field(default_factory=dict)  # by image, of the few that are split
+    max_side: int | None = None  # by the manifest
     short_shard: str | None = None  # one that seems to have lost images, where nothing says for certain
     # By a file's path, why part of it could not be indexed.
     damage: dict[str, str] = field(default_factory=dict)
@@ -165,12 +173,10 @@ class Index:
                 raise BadImage(msg("it is not a regular file"))
             if size > MAX_FILE_BYTES:
                 raise BadImage(TOO_LARGE)
-            descriptor = os.open(self.file(image), os.O_RDONLY)
-            try:
-                # One byte more shows a file that has grown.
-                content = os.pread(descriptor, size + (not in_shard), self._offset(image))
-            finally:
-                os.close(descriptor)
+            # One byte more shows a file that has grown.
+            content = self._read(image, size + (not in_shard))
+        except parquet_rows.Unreadable as error:
+            raise BadImage(msg("it cannot be read ({})", str(error))) from error
         except OSError as error:
             raise BadImage(msg("it cannot be read ({})", error.strerror)) from error
         if len(content) != size:
@@ -179,6 +185,17 @@ class Index:
             raise BadImage(msg("it is empty"))
         return content
 
+    def _read(self, image: int, size: int) -> bytes:
+        file, offset = self.file(image), self._offset(image)
+        if file in self.header.packed_checksums:
+            return parquet_rows.read_image(file, offset)
+        descriptor = os.open(file, os.O_RDONLY)
+        try:
+            pieces = self.header.pieces and self.header.pieces.get(str(image))
+            return read_pieces(descriptor, pieces) if pieces else os.pread(descriptor, size, offset)
+        finally:
+            os.close(descriptor)
+
     def read_ahead(self, images: list[int]) -> None:
         """Has storage fetch them side by side, while the caller works."""
         for image in images:
@@ -186,7 +203,7 @@ class Index:
 
     def advise(self, image: int, advice: int) -> None:
         """Asks the kernel to fetch an image into the page cache, or to drop it from there."""
-        if self.sizes[image] <= 0:
+        if self.sizes[image] <= 0 or self.header.packed_checksums:
             return
         with contextlib.suppress(OSError):  # reading it will say what is wrong
             descriptor = os.open(self.file(image), os.O_RDONLY)
@@ -203,3 +220,17 @@ class Index:
 
     def _offset(self, image: int) -> int:
         return int(self.offsets[image]) if self.header.shards else 0
+
+
+def opened_index(path: Path) -> Index:
+    """For a pool's worker, which is handed the path with each piece of work."""
+    return _opened(path, *stamp(path))
+
+
+@functools.lru_cache(maxsize=1)
+def _opened(path: Path, *stamp: int) -> Index:
+    return Index.load(path)
+
+
+def read_pieces(descriptor: int, pieces: Iterable[Sequence[int]]) -> bytes:
+    return b"".join(os.pread(descriptor, size, offset) for offset, size in pieces)

@@ -11,10 +11,11 @@ import numpy as np
 from trainmark.data.cache import cache_folder, file_checksum, stamp, writing_to_cache
 from trainmark.data.formats.folders import scan_folders
 from trainmark.data.formats.manifest import MANIFEST_FILE
-from trainmark.data.formats.shards import scan_shards
+from trainmark.data.formats.shards import scan_shards, sidecars
 from trainmark.data.index import Header, Index
 from trainmark.data.layout import Location
 from trainmark.data.progress import Progress
+from trainmark.data.unpacking import discard_damaged_copies, unpack
 
 # A file that is overwritten in place leaves its folder's stamp alone. Up to this many are all looked at.
 ALWAYS_SCANNED = 100_000
@@ -33,20 +34,39 @@ def load_index(
         location.shards,
         train and [train.classes, train.first_label],
         os.path.lexists(location.root / MANIFEST_FILE),  # an absent one has no stamp
+        *sidecars(location),
     ]
     path = cache_folder() / "indexes-2" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
-    try:
-        cached = None if rescan else Index.load(path)
-    except (OSError, ValueError):
-        cached = None
+    cached = None if rescan else _cached(path)
     if cached and _is_current(cached):
         return cached
 
     index = (scan_shards if location.shards else scan_folders)(location, train, progress)
     if cached and cached.header == index.header:
         return cached
-    if not writes_cache:
+    if rescan and index.header.packed_checksums:
+        discard_damaged_copies(index, progress)
+    return _saved(index, path) if writes_cache else index
+
+
+def with_random_access(index: Index, progress: Progress) -> Index:
+    """Takes a saved index. Compressed Parquet files are unpacked into the cache, once."""
+    if not index.header.packed_checksums:
         return index
+    assert index.path is not None
+    cached = _cached(path := index.path.with_suffix(".unpacked"))
+    is_current = cached and cached.header.fingerprint == index.header.fingerprint and _is_current(cached)
+    return cached if cached and is_current else _saved(unpack(index, progress), path)
+
+
+def _cached(path: Path) -> Index | None:
+    try:
+        return Index.load(path)
+    except (OSError, ValueError):
+        return None
+
+
+def _saved(index: Index, path: Path) -> Index:
     with writing_to_cache(path):
         index.save(path)
     return Index.load(path)

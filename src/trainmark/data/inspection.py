@@ -14,7 +14,8 @@ from trainmark.data.cache import file_checksum
 from trainmark.data.decode import decode_warning, image_size
 from trainmark.data.formats.base import shard_format
 from trainmark.data.formats.manifest import MANIFEST_FILE
-from trainmark.data.index import Index
+from trainmark.data.index import Index, opened_index
+from trainmark.data.jpeg import marked_side
 from trainmark.data.limits import MAX_FILE_BYTES, BadImage
 from trainmark.data.parallel import map_cpu_bound, map_io_bound
 from trainmark.data.progress import Progress, track
@@ -34,12 +35,14 @@ class Inspection:
     bad_shards: dict[str, str] = field(default_factory=dict)  # by path, where no image can be named
     # Over the images' labels and bytes. A sum ignores their order, and so the format.
     hash_sum: int = 0
+    marked_sides: set[int | None] = field(default_factory=set)  # by `data convert --max-side`
 
     def add(self, other: "Inspection") -> None:
         self.images += other.images
         self.bad |= other.bad
         self.suspect |= other.suspect
         self.hash_sum += other.hash_sum
+        self.marked_sides |= other.marked_sides
 
     @property
     def content_digest(self) -> str:
@@ -49,17 +52,22 @@ class Inspection:
 def inspect_sample(index: Index, progress: Progress) -> Inspection:
     count = len(index) if len(index) <= ALL_INSPECTED else SAMPLED
     odd_sizes = np.flatnonzero((index.sizes <= 0) | (index.sizes > MAX_FILE_BYTES))
-    images = np.union1d(np.linspace(0, len(index) - 1, count).round().astype(int), odd_sizes).tolist()
+    # A compressed row costs its whole group, and the scan has decompressed every one.
+    last = count - 1 if index.header.packed_checksums else len(index) - 1
+    images = np.union1d(np.linspace(0, last, count).round().astype(int), odd_sizes).tolist()
+    found = Inspection(len(images))
 
     def problem(image: int) -> str | None:
         try:
-            image_size(index.read(image))
+            image_size(content := index.read(image))
         except BadImage as error:
             return cast(str, error.args[0])  # str() would lose its template
+        found.marked_sides.add(marked_side(content))
         return None
 
     reasons = track(map_io_bound(problem, images), len(images), f"Checking {index.header.root}", progress)
-    return Inspection(len(images), {image: why for image, why in zip(images, reasons, strict=True) if why})
+    found.bad = {image: why for image, why in zip(images, reasons, strict=True) if why}
+    return found
 
 
 def inspect_all(index: Index, progress: Progress) -> Inspection:
@@ -67,7 +75,7 @@ def inspect_all(index: Index, progress: Progress) -> Inspection:
     assert index.path is not None
     header, found = index.header, Inspection()
     batches = (range(start, min(start + _BATCH, len(index))) for start in range(0, len(index), _BATCH))
-    for part in map_cpu_bound(functools.partial(_decode_all, index.path, header.fingerprint), batches):
+    for part in map_cpu_bound(functools.partial(_decode_all, index.path), batches):
         found.add(part)
         progress(f"Decoding {header.root}", found.images, len(index))
 
@@ -88,13 +96,8 @@ def inspect_all(index: Index, progress: Progress) -> Inspection:
     return found
 
 
-@functools.lru_cache(maxsize=1)
-def _opened(path: Path, fingerprint: str) -> Index:
-    return Index.load(path)
-
-
-def _decode_all(path: Path, fingerprint: str, images: Sequence[int]) -> Inspection:
-    index, found = _opened(path, fingerprint), Inspection(len(images))
+def _decode_all(path: Path, images: Sequence[int]) -> Inspection:
+    index, found = opened_index(path), Inspection(len(images))
     for image in images:
         try:
             content = index.read(image)
@@ -103,5 +106,6 @@ def _decode_all(path: Path, fingerprint: str, images: Sequence[int]) -> Inspecti
         except BadImage as error:
             found.bad[image] = str(error)
         else:
+            found.marked_sides.add(marked_side(content))
             found.hash_sum += int.from_bytes(hashlib.sha256(b"%d\0" % index.labels[image] + content).digest())
     return found

@@ -1,5 +1,6 @@
 """Reading a JPEG's frame header, and shortening it so that a decoder stops early."""
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ _HUFFMAN_FRAMES = (b"\xff\xc0", b"\xff\xc1", b"\xff\xc2")  # baseline, extended 
 # Tables, the restart interval, application data and comments.
 _BEFORE_THE_FRAME = frozenset([0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE])
 _FRAME = struct.Struct(">BHHB")  # bits, height, width, components
+_RESIZE_COMMENT = re.compile(rb"\xff\xfe..trainmark max-side ([0-9]{1,5})", re.S)
+_COMMENT_WITHIN_BYTES = 256
 
 
 class Frame(NamedTuple):
@@ -33,6 +36,16 @@ def has_zeroed_end(content: bytes) -> bool:
     # A thumbnail in a segment before the frame has an end marker of its own.
     ends_in_zero = content.endswith(b"\0") and content.startswith(_START)
     return ends_in_zero and content.find(END, _frame_offset(content)) < 0
+
+
+def resize_comment(max_side: int) -> bytes:
+    """It marks a resized image in any format, with or without a manifest."""
+    return b"trainmark max-side %d" % max_side
+
+
+def marked_side(content: bytes) -> int | None:
+    found = _RESIZE_COMMENT.search(content, 0, _COMMENT_WITHIN_BYTES)
+    return int(found[1]) if found else None
 
 
 def top_rows(content: bytes, frame: Frame, rows: int) -> bytearray:

@@ -1,5 +1,6 @@
 """Detecting, from a path, where a data set's splits are and in which format."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,14 @@ from pathlib import Path
 from trainmark.data import names
 from trainmark.data.formats.base import shard_format
 from trainmark.data.names import TEST, TRAIN, VAL, is_folder, split_named, visible_entries
-from trainmark.spec.data_formats import FOLDERS, SHARD_FORMATS
+from trainmark.spec.data_formats import FOLDERS, PARQUET, SHARD_FORMATS
 from trainmark.util.errors import UsageError
 
 KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
-LAYOUTS = "Give a folder with one subfolder of images per class, or with TFRecord or WebDataset shards."
+LAYOUTS = (
+    "Give a folder with one subfolder of images per class, "
+    "or with TFRecord, WebDataset, Parquet or RecordIO files."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ def find_layout(path: Path) -> tuple[dict[str, Location], dict[str, Path]]:
         return _lone_shard(path), {}
     if (path / KAGGLE_IMAGES).is_dir():
         path /= KAGGLE_IMAGES
+    path = _hugging_face_data(path)
     root = path.parent if split_named(path.name) else path
     folders = _split_folders(path)
     if folders:
@@ -55,6 +60,39 @@ def is_root(folder: Path) -> bool:
     """Whether it holds a data set's splits, and so is no class."""
     splits = _split_folders(folder).values()
     return len(splits) > 1 or any(is_folder(entry) for split in splits for entry in visible_entries(split))
+
+
+def _hugging_face_data(path: Path) -> Path:
+    """The folder of a repository's Parquet files, in a download or the hub's cache. Else `path` itself."""
+    repository = (
+        _snapshot(path) if path.name.startswith("datasets--") and (path / "snapshots").is_dir() else path
+    )
+    if _split_folders(repository) or _shards_among([entry.name for entry in visible_entries(repository)]):
+        return repository
+    with contextlib.suppress(OSError):
+        # `default` is where the hub's own conversion to Parquet puts them.
+        for data in filter(Path.is_dir, (repository / "data", repository / "default")):
+            files = (
+                entry.name
+                for folder in (data, *_split_folders(data).values())
+                for entry in visible_entries(folder)
+            )
+            if any(map(shard_format(PARQUET).is_shard, files)):
+                return data
+    return repository
+
+
+def _snapshot(cached: Path) -> Path:
+    snapshots = {entry.name: Path(entry.path) for entry in visible_entries(cached / "snapshots")}
+    main = cached / "refs/main"
+    if main.is_file() and (found := snapshots.get(main.read_text(errors="replace").strip())):
+        return found
+    if len(snapshots) != 1:
+        raise UsageError(
+            f"{cached} has {len(snapshots)} snapshots, and none is of the main branch. "
+            f"Download the data set, or give a folder in {cached / 'snapshots'}."
+        )
+    return snapshots.popitem()[1]
 
 
 def _lone_shard(file: Path) -> dict[str, Location]:

@@ -31,14 +31,15 @@ def export_resnets(export: Callable[[Result, str], Export], result: Result, subm
     others = distinct(
         case.model for case in result.cases if case.spec and case.spec.family is not Family.RESNET
     )
-    if not others:
-        return export(result, submitter)
-    if not ours:
+    if others and not ours:
         raise UsageError(
             f"This format is only for ResNet, and the result is of {others}. Use --format csv or json."
         )
-    made = export(replace(result, cases=ours), submitter)
-    return replace(made, notes=[f"Left out, since this format is only for ResNet: {others}.", *made.notes])
+    made = export(replace(result, cases=ours) if others else result, submitter)
+    notes = [f"Left out, since this format is only for ResNet: {others}."] if others else []
+    if any(warning.code == "resized_images" for case in ours for warning in case.warnings):
+        notes.append("It has runs on resized images. Say so beside their figures: others' are of full size.")
+    return replace(made, notes=[*notes, *made.notes])
 
 
 def series_of(result: Result, needed: tuple[str, ...]) -> dict[str, list[CaseResult]]:

@@ -1,5 +1,6 @@
 """From the `data` setting to a checked and described data set."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +36,7 @@ def find_data(
         raise UsageError(f"The data folder {path} does not exist. Did you mean {keyword}?")
     if is_token_file(path):
         return FoundData(describe_tokens(path))
-    checked = _check(path, dry_run, announce)
+    checked = _check(path, skip_bad_images, dry_run, announce)
     checked.main.require_usable(skip_bad_images)
     if checked.main.index.labels.max() >= CLASSES:
         raise UsageError(
@@ -63,7 +64,7 @@ def images_path(setting: str) -> Path:
 def generate_sample(named: FoundData, dry_run: bool, announce: Callable[[str], None]) -> FoundData:
     if dry_run and not sample.is_cached():
         return named
-    checked = _check(sample.ensure_sample(announce), dry_run, announce)
+    checked = _check(sample.ensure_sample(announce), False, dry_run, announce)
     return FoundData(describe_split("sample", checked, checked.main), checked)
 
 
@@ -74,7 +75,7 @@ def find_validation(
     if setting == "synthetic":
         raise UsageError("Synthetic data has no true labels. Give a folder of labelled images.")
     path = sample.ensure_sample(announce) if setting == "sample" else images_path(setting)
-    checked = _check(path, dry_run, announce)
+    checked = _check(path, skip_bad_images, dry_run, announce, scores=split_named(path.name) != TRAIN)
     split = checked.main
     if split_named(path.name) != TRAIN or split.index.header.root != str(path):
         if checked.unreadable:  # scoring the training images in its place would mislead
@@ -98,10 +99,18 @@ def describe_split(kind: str, checked: CheckedData, split: Split) -> DataSet:
         validation_findings=others if split is checked.main else [],
     )
     header, classes = index.header, len(index.class_counts())
-    return DataSet(
-        kind, header.root, len(index), classes, index.size_bytes, header.fingerprint, header.format, check
+    contents = len(index), classes, index.size_bytes, header.fingerprint
+    return DataSet(kind, header.root, *contents, header.format, check, max_side=split.max_side)
+
+
+def _check(
+    path: Path, skip_bad_images: bool, dry_run: bool, announce: Callable[[str], None], scores: bool = False
+) -> CheckedData:
+    check = functools.partial(
+        check_data, path, plain_lines(announce), writes_cache=not dry_run, scores=scores
     )
-
-
-def _check(path: Path, dry_run: bool, announce: Callable[[str], None]) -> CheckedData:
-    return check_data(path, plain_lines(announce), writes_cache=not dry_run)
+    checked = check(unpacks=False)
+    if dry_run or not any(split.index.header.packed_checksums for split in checked.splits.values()):
+        return checked
+    checked.main.require_usable(skip_bad_images)  # before the long work of unpacking
+    return check(unpacks=True)

@@ -8,6 +8,8 @@ TRAIN_IMAGES, VAL_IMAGES = 1_281_167, 50_000
 IMAGES = {"train": TRAIN_IMAGES, "val": VAL_IMAGES}
 MEAN_IMAGE_BYTES = 110_000
 SYNSET = re.compile(r"n[0-9]{8}", re.I)
+# In an image's name. Hugging Face adds it to those of validation.
+NAMED_SYNSET = re.compile(r"(n[0-9]{8})_.*|ILSVRC2012_val_[0-9]{8}_(n[0-9]{8})\.\w+", re.I)
 VALIDATION_NAME = re.compile(r"ILSVRC2012_val_[0-9]{8}", re.I)
 
 

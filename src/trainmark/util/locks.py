@@ -3,10 +3,13 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainmark.util.errors import UsageError
+
+_POLL_S = 0.2
 
 
 @contextlib.contextmanager
@@ -23,3 +26,20 @@ def locked(folder: Path, remedy: str) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def waiting_for(lock: Path, on_wait: Callable[[], None]) -> Iterator[bool]:
+    """Takes turns with other processes. Yields False where the file system cannot lock a file."""
+    with lock.open("ab") as file:
+        is_locked = None
+        while is_locked is None:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_locked = True
+            except BlockingIOError:
+                on_wait()
+                time.sleep(_POLL_S)
+            except OSError:
+                is_locked = False
+        yield is_locked

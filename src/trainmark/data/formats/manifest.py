@@ -33,6 +33,8 @@ class Manifest:
     seed: int
     # By name. The first release wrote none.
     shards: dict[str, WrittenShard] = field(default_factory=dict, compare=False)
+    max_side: int | None = None  # that the images were resized to, by this conversion or an earlier one
+    is_shuffled: bool = True  # or else the training images have the source's order
 
 
 def find_manifest(folder: Path) -> Manifest | None:

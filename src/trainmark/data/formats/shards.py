@@ -4,30 +4,33 @@ import errno
 import functools
 import gzip
 import hashlib
+import itertools
 import os
 import re
 import shutil
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from trainmark.data.cache import cache_folder, stamp, writing_to_cache
+from trainmark.data.cache import SPARE_BYTES, cache_folder, stamp, writing_to_cache
 from trainmark.data.formats.base import ShardContents, shard_format
 from trainmark.data.formats.manifest import MANIFEST_FILE, Manifest, find_manifest, shard_ends
 from trainmark.data.formats.tars import DAMAGE
 from trainmark.data.index import Entries, Header, Index
 from trainmark.data.layout import LAYOUTS, Location
 from trainmark.data.parallel import map_cpu_bound
-from trainmark.data.progress import Progress, track
+from trainmark.data.progress import Progress, silent, track
 from trainmark.util.errors import UsageError, is_disk_full
 from trainmark.util.files import whole_file
+from trainmark.util.messages import msg
 
 _GZIP = b"\x1f\x8b"
 _CHUNK_BYTES = 2**22
-# Unpacking stops short of filling the cache's disk.
-_SPARE_BYTES = 2**28
+_LFS_POINTER = b"version https://git-lfs"
+_NOT_FETCHED = msg("it is only a Git LFS pointer (fetch its content with git lfs pull)")
 _COUNTED = re.compile(r"(.*)-([0-9]{1,9})-of-([0-9]{1,9})", re.S)
 _NUMBERED = re.compile(r"(.*[^0-9]|)([0-9]{2,9})\.[^0-9]*", re.S)
 _UNPACK = "Unpack it into class folders. For ImageNet, run: trainmark data prepare SOURCE DEST"
@@ -36,19 +39,25 @@ _UNPACK = "Unpack it into class folders. For ImageNet, run: trainmark data prepa
 def scan_shards(location: Location, train: Header | None, progress: Progress) -> Index:
     root, shards, fmt = location.root, list(location.shards), shard_format(location.format)
     header = Header(location.format, str(root), [], shards=shards)
-    header.stamps = {str(root / name): stamp(root / name) for name in shards}
+    header.stamps = {str(root / name): stamp(root / name) for name in [*shards, *sidecars(location)]}
     if manifest := find_manifest(root):
         header.stamps[str(root / MANIFEST_FILE)] = stamp(root / MANIFEST_FILE)
+        header.max_side = manifest.max_side
 
     listed = manifest.shards if manifest else {}
     entries, counts_from_0 = Entries(), fmt.first_label == 0
     names: dict[int, str] = {}
+    guessed: set[tuple[int, str]] = set()
     refusals: set[str] = set()
-    scans = map_cpu_bound(functools.partial(_scan, location.format), [root / name for name in shards])
+    scan = functools.partial(_scan, location.format, progress if len(shards) == 1 else silent)
+    scans = (map if len(shards) == 1 else map_cpu_bound)(scan, [root / name for name in shards])
     for shard, (file, contents) in zip(
         shards, track(scans, len(shards), f"Indexing {root}", progress), strict=True
     ):
+        for entry, pieces in contents.pieces.items():
+            header.pieces[str(len(entries) + entry)] = list(map(list, pieces))
         entries.extend(contents.entries)
+        guessed |= contents.guessed_names
         names |= contents.class_names
         counts_from_0 |= contents.counts_from_0
         header.shard_files.append(str(file))
@@ -56,6 +65,8 @@ def scan_shards(location: Location, train: Header | None, progress: Progress) ->
         header.stamps.setdefault(str(file), stamp(file))
         if contents.unpacked_checksum is not None:
             header.unpacked_checksums[str(file)] = contents.unpacked_checksum
+        if contents.packed_checksum is not None and contents.entries:
+            header.packed_checksums[str(file)] = contents.packed_checksum
         damage = contents.damage(fmt.record_contents)
         if written := listed.get(shard.removesuffix(".gz")):
             mismatch = written.mismatch(len(contents.entries), file.stat().st_size)
@@ -64,19 +75,22 @@ def scan_shards(location: Location, train: Header | None, progress: Progress) ->
                 header.shard_checksums[str(file)] = written.crc32
         if damage:
             header.damage[str(root / shard)] = damage
-        if contents.refusal:
+        if contents.refusal and contents.refusal != _NOT_FETCHED:
             refusals.add(contents.refusal)
     if not entries:
         for copy in header.unpacked_checksums:
             Path(copy).unlink(missing_ok=True)
         file_name, reason = next(iter(header.damage.items()), (root / shards[0], "it holds no images"))
-        raise UsageError(f"Cannot use {file_name}: {reason}. {_UNPACK if reason in refusals else LAYOUTS}")
+        remedy = fmt.remedy or (_UNPACK if reason in refusals else LAYOUTS)
+        raise UsageError(f"Cannot use {file_name}: {reason}. {remedy}")
     header.short_shard = _short_shard(header, manifest)
 
     labels = np.frombuffer(entries.labels, np.int64)
     if not counts_from_0 and labels.min() > 0:
         # Unless a label shows otherwise. Validation shards may lack the class that showed it.
         header.first_label = train.first_label if train and train.format == header.format else fmt.first_label
+    if len(guessed) == len(dict(guessed)) == len({name for _, name in guessed}):
+        names = names or dict(guessed)
     known = manifest.classes if manifest else train.classes if train else []
     header.classes = [
         names.get(label + header.first_label) or (known[label] if label < len(known) else str(label))
@@ -85,7 +99,13 @@ def scan_shards(location: Location, train: Header | None, progress: Progress) ->
     return Index.of(header, entries)
 
 
-def _scan(format_name: str, shard: Path) -> tuple[Path, ShardContents]:
+def sidecars(location: Location) -> list[str]:
+    suffixes = shard_format(location.format).sidecars if location.shards else ()
+    names = (Path(shard).stem + suffix for shard in location.shards for suffix in suffixes)
+    return [name for name in names if (location.root / name).is_file()]
+
+
+def _scan(format_name: str, progress: Progress, shard: Path) -> tuple[Path, ShardContents]:
     """The file to read the shard from, and what it holds."""
     if not shard.is_file():
         return shard, ShardContents(cut_off="it is not a regular file")
@@ -93,11 +113,13 @@ def _scan(format_name: str, shard: Path) -> tuple[Path, ShardContents]:
     if refusal := fmt.refusal(shard):
         return shard, ShardContents(refusal=refusal)
     with shard.open("rb") as file:
-        head = file.read(16)
+        head = file.read(len(_LFS_POINTER))
+    if head == _LFS_POINTER:
+        return shard, ShardContents(refusal=_NOT_FETCHED)
     cut_off = checksum = None
     if head.startswith(_GZIP) and not fmt.is_uncompressed(head):
         shard, checksum, cut_off = _unpack(shard)
-    contents = fmt.scan(shard)
+    contents = fmt.scan_with_progress(shard, progress) if fmt.scan_with_progress else fmt.scan(shard)
     contents.cut_off, contents.unpacked_checksum = cut_off or contents.cut_off, checksum
     return shard, contents
 
@@ -111,7 +133,7 @@ def _unpack(shard: Path) -> tuple[Path, int, str | None]:
             with gzip.open(shard) as source, whole_file(copy) as target:
                 try:
                     while chunk := source.read1(_CHUNK_BYTES):
-                        if shutil.disk_usage(copy.parent).free < _SPARE_BYTES:
+                        if shutil.disk_usage(copy.parent).free < SPARE_BYTES:
                             raise OSError(errno.ENOSPC, "too little space is left")
                         target.write(chunk)
                         checksum = zlib.crc32(chunk, checksum)
@@ -141,6 +163,17 @@ def missing_shards(shards: list[str]) -> int:
         for (_, digits), numbers in numbered.items()
         if min(numbers) < 10 ** (digits - 1)  # padded with zeros, which a year or a date is not
     )
+
+
+def absent_names(shards: list[str]) -> Iterator[str]:
+    """Those that names like train-00000-of-01024 count. What follows may be a hash, and is left off."""
+    series: dict[tuple[str, int, str], set[int]] = defaultdict(set)
+    for found in filter(None, map(_COUNTED.match, shards)):
+        series[found[1], len(found[2]), found[3]].add(int(found[2]))
+    for (prefix, digits, total), numbers in series.items():
+        first = int(int(total) in numbers)
+        for number in itertools.filterfalse(numbers.__contains__, range(first, first + int(total))):
+            yield f"{prefix}-{number:0{digits}}-of-{total}"
 
 
 def _short_shard(header: Header, manifest: Manifest | None) -> str | None:

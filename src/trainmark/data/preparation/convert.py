@@ -1,10 +1,13 @@
-"""From a data set in any format to shards, with the images' bytes unchanged."""
+"""From a data set in any format to shards, with the images' bytes unchanged unless they are resized."""
 
+import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -13,10 +16,13 @@ from trainmark.data.check import CheckedData
 from trainmark.data.decode import image_size
 from trainmark.data.formats.base import Example, shard_format
 from trainmark.data.formats.manifest import MANIFEST_FILE, Manifest, WrittenShard, find_manifest, shard_ends
-from trainmark.data.index import Index
+from trainmark.data.index import Index, opened_index
+from trainmark.data.indexing import with_random_access
 from trainmark.data.limits import BadImage
 from trainmark.data.names import TRAIN, VAL, is_ignored
+from trainmark.data.parallel import map_cpu_bound
 from trainmark.data.preparation.destination import require_room, writing
+from trainmark.data.preparation.resizing import likely_bytes, resized
 from trainmark.data.progress import Progress, track
 from trainmark.spec.outcome import REMEDIES
 from trainmark.util.errors import CheckFailure, UsageError
@@ -29,6 +35,13 @@ _OVERHEAD_BYTES = 2048  # for an image, in a tar
 _MANIFEST_UPDATES = 100  # in a conversion. After a kill, the shards since the last are written again
 
 
+class _Shard(NamedTuple):
+    path: Path
+    index_path: Path
+    first_serial: int
+    images: np.ndarray
+
+
 def convert(
     source: CheckedData,
     dest: Path,
@@ -37,80 +50,114 @@ def convert(
     seed: int,
     skip_bad_images: bool,
     progress: Progress,
+    max_side: int | None = None,
 ) -> None:
     for split in source.splits.values():
         split.require_usable(skip_bad_images)
     if source.unreadable:
         raise CheckFailure(source.unreadable[0].message)
     indexes = {name: split.index for name, split in source.splits.items()}
+    sides = [split.max_side or 0 for split in source.splits.values()]
     manifest = Manifest(
         format=to,
         classes=max((index.header.classes for index in indexes.values()), key=len),
         source_fingerprints={name: index.header.fingerprint for name, index in indexes.items()},
         images_per_shard=images_per_shard,
         seed=seed,
+        max_side=min(filter(None, [max_side, all(sides) and max(sides)]), default=None),
+        is_shuffled=not (TRAIN in indexes and _keeps_order(indexes[TRAIN])),
     )
     earlier = _require_usable(dest, source, manifest)
     for name, written in track(earlier.items(), len(earlier), f"Verifying {dest}", progress):
         if (dest / name).is_file() and file_checksum(dest / name) == written.crc32:
             manifest.shards[name] = written  # it need not be written again
 
-    fmt = shard_format(to)
+    suffix, train_seed = shard_format(to).suffix, seed if manifest.is_shuffled else None
     missing = [
-        (dest / name, index, first, images)
+        (dest / name, split, first, images)
         for split, index in indexes.items()
-        for name, first, images in _shards(split, len(index), images_per_shard, seed, fmt.suffix)
+        for name, first, images in _shards(split, len(index), images_per_shard, train_seed, suffix)
         if name not in manifest.shards
     ]
-    total = sum(len(images) for *_, images in missing)
-    size_bytes = sum(int(index.sizes[images].sum()) for _, index, _, images in missing)
+    total, largest = sum(len(images) for *_, images in missing), max_side and likely_bytes(max_side)
+    size_bytes = sum(
+        int(indexes[split].sizes[images].clip(0, largest).sum()) for _, split, _, images in missing
+    )
     replaced_bytes = sum(path.stat().st_size for path, *_ in missing if path.exists())
-    require_room(dest, size_bytes + total * _OVERHEAD_BYTES - replaced_bytes, len(missing))
+    needed_bytes = size_bytes + total * _OVERHEAD_BYTES - replaced_bytes
+    require_room(dest, needed_bytes, len(missing))
+    if manifest.is_shuffled and any(split == TRAIN for _, split, *_ in missing):
+        indexes[TRAIN] = with_random_access(indexes[TRAIN], progress)
+        require_room(dest, needed_bytes, len(missing))  # the cache may share its disk
 
-    done = 0
-    with writing(dest, indexes):
+    shards = [
+        _Shard(path, cast(Path, indexes[split].path), first, images) for path, split, first, images in missing
+    ]
+    write, done = functools.partial(_write, to, skip_bad_images, max_side), 0
+    with writing(dest, indexes), contextlib.closing(_each(write, shards, bool(max_side))) as results:
         write_record(dest / MANIFEST_FILE, manifest)
-        for number, (path, index, first, images) in enumerate(missing, 1):
-            skipped: list[int] = []
-            with whole_file(path) as file:
-                fmt.write(file, _examples(index, first, images.tolist(), skip_bad_images, skipped))
-            manifest.shards[path.name] = WrittenShard(
-                len(images) - len(skipped), path.stat().st_size, file_checksum(path)
-            )
+        for number, (shard, written) in enumerate(zip(shards, results, strict=True), 1):
+            manifest.shards[shard.path.name] = written
             if (len(missing) - number) % (1 + len(missing) // _MANIFEST_UPDATES) == 0:
                 in_order = dict(sorted(manifest.shards.items()))
                 write_record(dest / MANIFEST_FILE, replace(manifest, shards=in_order))
-            done += len(images)
+            done += len(shard.images)
             progress(f"Writing {dest}", done, total)
 
 
+def _each(
+    write: Callable[[_Shard], WrittenShard], shards: list[_Shard], resizes: bool
+) -> Generator[WrittenShard, None, None]:
+    """Copying waits on the disk, and resizing needs all the cores."""
+    yield from map_cpu_bound(write, shards) if resizes else map(write, shards)
+
+
+def _keeps_order(index: Index) -> bool:
+    """Shuffling compressed rows takes a copy of them all, and those of Hugging Face are mixed already."""
+    is_mixed = 2 * np.count_nonzero(np.diff(index.labels)) > len(index)
+    return bool(index.header.packed_checksums and is_mixed)
+
+
 def _shards(
-    split: str, images: int, images_per_shard: int, seed: int, suffix: str
+    split: str, images: int, images_per_shard: int, seed: int | None, suffix: str
 ) -> Iterator[tuple[str, int, np.ndarray]]:
     """Each shard's name, first serial number and images. Training's are mixed, for readers that stream."""
     count = -(-images // images_per_shard)
     if count > MAX_SHARDS:
         raise UsageError(f"{count:,} shards are over the limit of {MAX_SHARDS:,}. Raise --images-per-shard.")
-    order = np.random.default_rng(seed).permutation(images) if split == TRAIN else np.arange(images)
+    is_shuffled = split == TRAIN and seed is not None
+    order = np.random.default_rng(seed).permutation(images) if is_shuffled else np.arange(images)
     for shard, (first, end) in enumerate(itertools.pairwise([0, *shard_ends(images, images_per_shard)])):
         yield f"{_PREFIXES[split]}-{shard:05}-of-{count:05}{suffix}", first, order[first:end]
 
 
+def _write(to: str, skip_bad_images: bool, max_side: int | None, shard: _Shard) -> WrittenShard:
+    write, path, skipped = shard_format(to).write, shard.path, list[int]()
+    assert write is not None
+    with whole_file(path) as file:
+        write(file, _examples(shard, skip_bad_images, max_side, skipped))
+    return WrittenShard(len(shard.images) - len(skipped), path.stat().st_size, file_checksum(path))
+
+
 def _examples(
-    index: Index, first_serial: int, images: list[int], skip_bad_images: bool, skipped: list[int]
+    shard: _Shard, skip_bad_images: bool, max_side: int | None, skipped: list[int]
 ) -> Iterator[Example]:
+    index, images = opened_index(shard.index_path), shard.images.tolist()
     index.read_ahead(images)
-    for serial, image in enumerate(images, first_serial):
+    for serial, image in enumerate(images, shard.first_serial):
+        label, filename = int(index.labels[image]), index.name(image).rpartition("/")[2]
         try:
             content = index.read(image)
             width, height = image_size(content)
+            if max_side and max(width, height) > max_side:
+                content, width, height = resized(content, max_side)
+                filename += "" if filename.lower().endswith((".jpg", ".jpeg")) else ".jpg"
         except BadImage as error:
             if skip_bad_images:
                 skipped.append(image)
                 continue
             cause = f"Cannot use {index.describe(image)}: {error}"
             raise CheckFailure(f"{cause}. {REMEDIES['bad_image']}") from error
-        label, filename = int(index.labels[image]), index.name(image).rpartition("/")[2]
         yield Example(serial, filename, content, label, index.header.classes[label], width, height)
 
 

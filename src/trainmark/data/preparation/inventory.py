@@ -3,23 +3,29 @@
 import contextlib
 from pathlib import Path
 
+from trainmark.data.check import CheckedData
 from trainmark.data.layout import KAGGLE_IMAGES
 from trainmark.data.limits import MAX_FILE_BYTES, MAX_IMAGES
 from trainmark.data.names import TRAIN, is_image, visible_entries
 from trainmark.data.preparation import labels
+from trainmark.data.preparation.shard_sources import holds_shards, open_shards
 from trainmark.data.preparation.sources import Member, Walker, is_archive, is_wanted_archive
 from trainmark.data.progress import Progress, silent
 from trainmark.spec import imagenet
 from trainmark.util.errors import UsageError
 from trainmark.util.units import counted
 
-_SOURCES = "ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar, Kaggle's download, or a folder that holds them"
+_SOURCES = (
+    "ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar, Kaggle's download, Parquet or RecordIO files, "
+    "or a folder that holds them"
+)
 
 
 class Inventory:
     def __init__(self, progress: Progress = silent) -> None:
         self._progress = progress
         self.sources: list[Path] = []  # those that hold images
+        self.shard_sets: list[CheckedData] = []  # the others, which are Parquet or RecordIO
         self.splits: set[str] = set()
         self.images = self.size_bytes = self.loose_bytes = 0  # a class's tar gives an estimate
         self.unlabelled: set[str] = set()
@@ -31,6 +37,9 @@ class Inventory:
         if not source.is_dir() and not source.is_file():
             problem = "is not a file or a folder" if source.exists() else "does not exist"
             raise UsageError(f"{source} {problem}. Check the path.")
+        if source.is_file() and holds_shards(source):
+            self._add_shards(source)
+            return
         if source.is_file() and not is_archive(source):
             with source.open("rb") as file:
                 self.label_files[str(source)] = labels.read_limited(file)
@@ -39,6 +48,8 @@ class Inventory:
         self.walker.walk(source)
         if self.images > before[0]:
             self.sources.append(source)
+        elif holds_shards(source):
+            self._add_shards(source)
         elif str(source) in self.walker.damaged and len(self.label_files) == before[1]:
             raise UsageError(
                 f"{source} is not a tar or zip archive, or is damaged from its start. Download it again."
@@ -51,6 +62,12 @@ class Inventory:
             raise UsageError(
                 f"There are no ImageNet images in {', '.join(map(str, sources))}.{damage} Give {_SOURCES}."
             )
+
+    def _add_shards(self, source: Path) -> None:
+        if checked := open_shards(source, self._progress):
+            self.shard_sets.append(checked)
+            for name, split in checked.splits.items():
+                self._add_images(name, len(split.index), split.index.size_bytes)
 
     def _count(self, member: Member) -> None:
         if labels.is_label_file(member.name):

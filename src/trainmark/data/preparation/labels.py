@@ -22,7 +22,6 @@ _HEADING = re.compile(r"image[ _]?id|^sep=")
 _FIRST_IMAGE = "ilsvrc2012_val_00000001"
 _FIRST_SYNSET = "n01751748"
 _CLASS_TAR = re.compile(r"(n[0-9]{8})\.tar", re.I)
-_NAMED_SYNSET = re.compile(r"(n[0-9]{8})_.*|ILSVRC2012_val_[0-9]{8}_(n[0-9]{8})\.\w+", re.I)
 _MAX_NAME_BYTES = 255
 
 
@@ -48,7 +47,7 @@ def classify(parts: tuple[str, ...]) -> ImageClass | None:
     split = next(filter(None, map(split_named, reversed(folders))), VAL if validation_name else TRAIN)
     if synset := next((folder for folder in reversed(folders) if imagenet.SYNSET.fullmatch(folder)), None):
         return ImageClass(split, synset.lower())
-    if found := _NAMED_SYNSET.fullmatch(name):
+    if found := imagenet.NAMED_SYNSET.fullmatch(name):
         return ImageClass(split, (found[1] or found[2]).lower())
     return ImageClass(VAL, None, validation_name[0].lower()) if validation_name else None
 

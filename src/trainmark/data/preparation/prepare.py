@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.data.check import read_error
+from trainmark.data.check import Split, read_error
 from trainmark.data.decode import image_size
 from trainmark.data.jpeg import END, has_zeroed_end
 from trainmark.data.limits import MAX_FILE_BYTES, BadImage
@@ -15,6 +15,7 @@ from trainmark.data.names import TRAIN, VAL, is_image
 from trainmark.data.preparation.destination import require_room, writing
 from trainmark.data.preparation.inventory import Inventory, find_labels
 from trainmark.data.preparation.labels import Labels, classify
+from trainmark.data.preparation.shard_sources import image_paths
 from trainmark.data.preparation.sources import Member, Walker
 from trainmark.data.progress import Progress
 from trainmark.util.errors import UsageError
@@ -48,16 +49,23 @@ def prepare(
 
     writer = _ImageWriter(dest, labels, link, inventory.size_bytes, progress)
     walker = Walker(writer.add, enters_class_tars=True, leave=writer.leave_archive)
+    splits = [split for each in inventory.shard_sets for split in each.splits.values()]
     with writing(dest, inventory.splits):
         for source in inventory.sources:
             walker.walk(source)
+        for split in splits:
+            writer.add_shards(split, is_imagenet=any(each.is_whole_imagenet for each in splits))
     damaged = dict.fromkeys(writer.zeroed, "it ends in zeros") | inventory.walker.damaged | walker.damaged
-    warnings = list(_warnings(damaged, walker.refused, writer))
+    warnings = list(_warnings(damaged | writer.damaged, walker.refused, writer))
+    # A lone file's name counts the others too.
+    folders = [each for each in inventory.shard_sets if each.path.is_dir()]
+    warnings += [warning for each in folders for warning in each.warnings if warning.code == "missing_shards"]
     if not writer.written + writer.kept:
         reasons = " ".join(warning.message for warning in warnings)
         raise UsageError(f"No image could be prepared. {reasons or 'Check the sources.'}")
     zeroed = writer.zeroed + walker.zeroed + inventory.walker.zeroed
     errors = [_zeroed_error(archive) for archive in zeroed[-1:]]
+    errors += [error for each in folders for error in each.unreadable]
     return Prepared(writer.written, writer.kept, label_files, warnings, errors)
 
 
@@ -72,6 +80,7 @@ class _ImageWriter:
         self.conflicts: list[str] = []
         self.unclassified: list[str] = []
         self.zeroed: list[str] = []
+        self.damaged: dict[str, str] = {}  # by shard or record, the reason
         # An archive's latest image waits, since only what follows it shows that it is whole.
         self._pending: tuple[Member, Path, bytes] | None = None
 
@@ -102,6 +111,17 @@ class _ImageWriter:
                 self._copy(target, content)
             else:
                 self._pending = member, target, content
+
+    def add_shards(self, split: Split, is_imagenet: bool) -> None:
+        index = split.index
+        self.damaged |= index.header.damage
+        for image, path in enumerate(image_paths(split, is_imagenet)):
+            self._done_bytes += int(index.sizes[image])
+            self._progress(f"Preparing {self._dest}", self._done_bytes, self._total_bytes)
+            try:
+                self._copy(self._dest / path, index.read(image))
+            except BadImage as error:
+                self.damaged[index.describe(image)] = str(error)
 
     def leave_archive(self, is_whole: bool) -> None:
         if not self._pending:

@@ -98,7 +98,10 @@ def _readme(runs: list[tuple[CaseResult, RunResult]]) -> str:
 
 
 def _data_readme(case: CaseResult) -> str:
-    return f"# Data\n\nThe images are not included. Their checksum in the logs is {_checksum(case)}.\n"
+    resized = "".join(f"\n{each.cause}\n" for each in case.warnings if each.code == "resized_images")
+    return (
+        f"# Data\n\nThe images are not included. Their checksum in the logs is {_checksum(case)}.\n{resized}"
+    )
 
 
 def system_information(case: CaseResult, submitter: str) -> dict[str, Any]:

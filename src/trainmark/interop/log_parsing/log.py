@@ -7,6 +7,7 @@ from typing import ClassVar
 from trainmark.interop.log_parsing.steps import Steps
 from trainmark.interop.log_parsing.text import Unreadable
 from trainmark.interop.log_parsing.values import count, found
+from trainmark.spec.dataset import RESIZED
 from trainmark.util.messages import Diagnostic, msg
 from trainmark.workloads.registry import REFERENCE_MODEL
 
@@ -96,6 +97,13 @@ class Log:
     @property
     def is_usable(self) -> bool:
         return bool(len(self.steps.lines) or self.scores or self.reported or self.why_not_training)
+
+    def mark_resized(self) -> None:
+        """For our own logs of runs on what `data convert --max-side` wrote."""
+        self.setup.data = RESIZED
+        cause = "Its images were resized, so they decode faster and have less detail."
+        remedy = "Compare its throughput and accuracy only with runs on images of the same size."
+        self.warnings.append(Diagnostic("resized_images", cause, remedy))
 
     def add_score(self, epoch: int, score: Score) -> None:
         if len(self.scores) >= MAX_EVALUATIONS:

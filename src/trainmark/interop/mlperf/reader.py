@@ -154,6 +154,8 @@ class MlperfReader(Reader):
         if isinstance(ours := given.get("trainmark_workload"), dict):  # our platform counts devices
             setup.model, setup.image_size = str(ours.get("model")), count(ours.get("image_size"))
             setup.nodes, setup.devices, log.target = None, systems, per_cent(ours.get("target"))
+            if ours.get("max_side"):
+                log.mark_resized()
         elif systems and (
             _DEVICE.match(setup.device_name or "") or setup.global_batch == systems * (setup.batch_size or 0)
         ):

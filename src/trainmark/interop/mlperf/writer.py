@@ -62,6 +62,7 @@ def _submission(run: TrainingLog) -> dict[str, Any]:
             "model": case.model,
             "image_size": case.image_size,
             "target": run.training.target,
+            **({"max_side": case.data.max_side} if case.data.max_side else {}),
         },
         "trainmark_interruptions": len(run.resumed_at_steps),
     }

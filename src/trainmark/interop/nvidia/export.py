@@ -32,6 +32,7 @@ def _parameters(run: TrainingLog) -> dict[str, Any]:
     job, case, schedule = run.job, run.job.case, run.training.schedule
     return {
         "data": case.data.path,
+        **({"trainmark_max_side": case.data.max_side} if case.data.max_side else {}),
         "data_backend": case.loader,
         "arch": case.model,
         "num_classes": case.classes,

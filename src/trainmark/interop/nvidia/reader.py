@@ -26,6 +26,7 @@ from trainmark.interop.log_parsing.values import (
     positive,
     unix_times,
 )
+from trainmark.spec.dataset import RESIZED
 from trainmark.util.messages import msg
 from trainmark.workloads.registry import REFERENCE_MODEL
 
@@ -214,6 +215,8 @@ def _describe_run(log: Log, given: dict[str, str], dialect: str | None) -> None:
     if place := given.keys() & {"data", "data_dir", "data_train"}:
         is_synthetic = given.get("data_backend", "").startswith("synt") or given[min(place)] == "synthetic"
         setup.data = "synthetic" if is_synthetic or not _text(given[min(place)]) else "folder"
+    if "trainmark_max_side" in given or given.get("data") == RESIZED:
+        log.mark_resized()
     if 0 <= (warmup := number(given.get("warmup_steps"))) < 1e9:
         log.warmup = int(warmup)
     if workers := _text(given.get("workers")):  # people fit them to the devices, so they do not end a series

@@ -55,6 +55,7 @@ class DllLog(LiveLog):
             "nodes": case.nodes,
             "distributed": case.devices > 1,
             "world_size": case.devices,
+            **({"trainmark_max_side": case.data.max_side} if case.data.max_side else {}),
         }
         self.open(self._args | as_run)
 

@@ -15,7 +15,7 @@ from trainmark.util.units import counted
 
 def check(path: str, deep: bool, rescan: bool) -> Output:
     with task_progress() as progress:
-        return check_report(check_data(images_path(path), progress, deep, rescan or deep))
+        return check_report(check_data(images_path(path), progress, deep, rescan or deep, unpacks=False))
 
 
 def prepare(sources: list[str], dest: str, labels: Path | None, link: bool) -> Output:
@@ -34,11 +34,17 @@ def prepare(sources: list[str], dest: str, labels: Path | None, link: bool) -> O
 
 
 def convert(
-    source: str, dest: str, to: str, images_per_shard: int, seed: int, skip_bad_images: bool
+    source: str,
+    dest: str,
+    to: str,
+    images_per_shard: int,
+    seed: int,
+    skip_bad_images: bool,
+    max_side: int | None,
 ) -> Output:
     with task_progress() as progress:
-        original, folder = check_data(images_path(source), progress), real_path(dest)
-        write_shards(original, folder, to, images_per_shard, seed, skip_bad_images, progress)
+        original, folder = check_data(images_path(source), progress, unpacks=False), real_path(dest)
+        write_shards(original, folder, to, images_per_shard, seed, skip_bad_images, progress, max_side)
         checked = check_data(folder, progress)
 
     before, after = (sum(len(split.index) for split in each.splits.values()) for each in (original, checked))

@@ -25,7 +25,7 @@ def check_report(checked: CheckedData, summary: str = "", **more_keys: object) -
         "ok": not checked.errors,
         "deep": checked.is_deep,
         "is_whole_imagenet": checked.is_whole_imagenet,
-        **{key: main[key] for key in ("format", "images", "classes", "fingerprint")},
+        **{key: main[key] for key in ("format", "images", "classes", "fingerprint", "max_side")},
         "splits": splits,
         "errors": [to_json(each) | {"message": each.message} for each in checked.errors],
         "warnings": [to_json(each) | {"message": each.message} for each in checked.warnings],
@@ -77,6 +77,7 @@ def split_document(split: Split, is_deep: bool) -> Document:
         "classes": len(counts),
         "size_bytes": index.size_bytes,
         "shards": len(header.shards),
+        "max_side": split.max_side,
         "first_label": header.first_label,
         "fingerprint": header.fingerprint,
         "content_digest": split.inspection.content_digest if is_deep else None,
@@ -90,10 +91,10 @@ def split_document(split: Split, is_deep: bool) -> Document:
 def location(split: Split) -> str:
     header = split.index.header
     text = f"{FORMAT_NAMES[header.format]} in {header.root}"
-    if not header.shards:
-        return text
-    numbering = f", labels from {header.first_label}" if shard_format(header.format).first_label else ""
-    return f"{text}, {counted(len(header.shards), 'file')}{numbering}"
+    if header.shards:
+        text += f", {counted(len(header.shards), 'file')}"
+        text += f", labels from {header.first_label}" if shard_format(header.format).first_label else ""
+    return f"{text}, resized to at most {split.max_side} px" if split.max_side else text
 
 
 def _imagenet(checked: CheckedData) -> str:
