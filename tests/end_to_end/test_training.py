@@ -139,14 +139,18 @@ def test_a_suite_may_hold_both_kinds_of_case(two_splits):
     assert "FLOP/s" in text and "not reached" in text and "[target_not_reached]" in text
 
 
-def test_exported_weights_load_as_they_are_in_torchvision_and_timm(two_splits):
+def test_the_docs_snippet_scores_exported_weights_in_torchvision_and_timm_agrees(two_splits, capsys):
     [run] = train("--data", two_splits, "--model", "resnet50", "--epochs", 1)["cases"][0]["runs"]
     file = f"{run['weights_folder']}/best.safetensors"
-    model, state = torchvision.models.resnet50(num_classes=4).eval(), safetensors.torch.load_file(file)
-    assert state.keys() == model.state_dict().keys()
-    model.load_state_dict(state)
+    Path("best.safetensors").symlink_to(file)
+    shutil.copy(next(two_splits.glob("val/*/*")), "photo.jpg")
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    [snippet] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "torchvision" in code]
+    exec(snippet, made := {})
+    assert re.fullmatch(r"class [0-3]\n", capsys.readouterr().out)
+    model, steps = made["model"], made["preprocess"]
+    assert made["state"].keys() == model.state_dict().keys()
 
-    steps = torchvision.models.ResNet50_Weights.IMAGENET1K_V1.transforms(crop_size=32, resize_size=37)
     images, labels = zip(*torchvision.datasets.ImageFolder(two_splits / "val", steps), strict=True)
     with torch.no_grad():
         logits = model(torch.stack(images))

@@ -36,7 +36,7 @@ from trainmark.plan.datasets import find_data, find_validation
 from trainmark.spec.imagenet import devkit_synsets
 from trainmark.util.errors import CheckFailure, UsageError
 
-# Written by `datasets` 5.2.0 and by MXNet 1.9.1's im2rec --pass-through, from class folders with these digests.
+# Written by `datasets` 5.2.0 and by MXNet 1.9.1's im2rec --pass-through, from folders of these digests.
 # Some images hold RecordIO's magic number, and val.rec has arrays of labels.
 OTHER_WRITERS = Path(__file__).parents[1] / "fixtures/other-writers"
 DIGESTS = ["d68f8003b6c487dbf95b87dff165cb46", "5008927823a54fb156a7332fad6ac956"]

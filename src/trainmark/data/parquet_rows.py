@@ -1,6 +1,8 @@
 """Reading a Parquet file's rows with pyarrow. Compressed rows can only be read in order, by row group."""
 
+import bisect
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Iterator
@@ -20,24 +22,29 @@ class Unreadable(Exception):
 
 
 @contextlib.contextmanager
-def opened(path: str | Path) -> Iterator[Any]:
-    """Yields a `ParquetFile` that reads a page at a time."""
+def reading() -> Iterator[None]:
+    """Goes around any use of a file from `open_file`."""
     try:
-        import pyarrow
         import pyarrow.parquet
     except ImportError as error:
-        raise UsageError(
-            f"Parquet files need pyarrow ({error}). Install it with: pip install pyarrow"
-        ) from None
+        cause = f"Parquet files need pyarrow ({error})"
+        raise UsageError(f"{cause}. Install it with: pip install pyarrow") from None
     try:
-        with pyarrow.OSFile(os.fsencode(path)) as file:
-            yield pyarrow.parquet.ParquetFile(
-                file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-            )
+        yield
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):  # no fault of the content
             raise
         raise Unreadable(str(error).strip().partition("\n")[0][:200].rstrip(".")) from error
+
+
+def open_file(path: str | Path) -> Any:
+    """A `ParquetFile` that reads a page at a time. It closes when it is dropped."""
+    import pyarrow.parquet
+
+    file = pyarrow.OSFile(os.fsencode(path))
+    return pyarrow.parquet.ParquetFile(
+        file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
 
 
 def image_column(file: Any) -> int | None:
@@ -64,9 +71,10 @@ def read_image(path: str, row: int) -> bytes:
     """It is quick for a row that comes soon after the thread's last one."""
     cursor: _Cursor | None = getattr(_cursors, "last", None)
     _cursors.last = None  # in case it fails
-    if not (cursor and cursor.source == (path, stamp(path)) and cursor.row <= row < cursor.group_end):
-        cursor = _Cursor(path, row)
-    content = cursor.take(row)
+    with reading():
+        if not (cursor and cursor.source == (path, stamp(path)) and cursor.row <= row < cursor.end):
+            cursor = _Cursor(path, row)
+        content = cursor.take(row)
     _cursors.last = cursor
     return content
 
@@ -75,28 +83,19 @@ class _Cursor:
     """Goes through the row group that holds a row."""
 
     def __init__(self, path: str, row: int) -> None:
-        self.source, self.row, self.group_end = (path, stamp(path)), 0, 0
-        self._images = _group_images(path, row)
-        self.row, self.group_end = next(self._images)
+        self.source, file = (path, stamp(path)), open_file(path)
+        metadata, place = file.metadata, image_column(file)
+        starts = [
+            0,
+            *itertools.accumulate(metadata.row_group(at).num_rows for at in range(file.num_row_groups)),
+        ]
+        if place is None or row >= starts[-1]:
+            raise Unreadable(f"there is no image in row {row:,}")
+        group, self._column = bisect.bisect(starts, row) - 1, file.schema.column(place).path
+        self.row, self.end = starts[group : group + 2]
+        self._rows = group_rows(file, group, [self._column])
 
     def take(self, row: int) -> bytes:
-        for content in self._images:
-            self.row += 1
-            if self.row > row:
-                return content or b""
-        return b""
-
-
-def _group_images(path: str, row: int) -> Iterator[Any]:
-    """First the group's range of rows, then its images."""
-    with opened(path) as file:
-        first, place = 0, image_column(file)
-        for group in range(file.num_row_groups if place is not None else 0):
-            end = first + file.metadata.row_group(group).num_rows
-            if row < end:
-                yield first, end
-                column = file.schema.column(place).path
-                yield from (values[column] for values in group_rows(file, group, [column]))
-                return
-            first = end
-    raise Unreadable(f"there is no image in row {row:,}")
+        values = next(itertools.islice(self._rows, row - self.row, None), {})
+        self.row = row + 1
+        return values.get(self._column) or b""

@@ -27,12 +27,10 @@ def scan(path: Path) -> ShardContents:
     """An entry's offset is its row, unless all the images lie in the file as they are."""
     contents = ShardContents(packed_checksum=0)
     try:
-        with (
-            parquet_rows.opened(path) as file,
-            path.open("rb") as plain,
-            mmap.mmap(plain.fileno(), 0, prot=mmap.PROT_READ) as buffer,
-        ):
-            _scan_rows(file, buffer, contents)
+        with parquet_rows.reading(), path.open("rb") as plain:
+            file = parquet_rows.open_file(path)
+            with mmap.mmap(plain.fileno(), 0, prot=mmap.PROT_READ) as buffer:
+                _scan_rows(file, buffer, contents)
     except parquet_rows.Unreadable as error:
         contents.cut_off = str(error)
     return contents
