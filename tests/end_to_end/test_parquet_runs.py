@@ -54,7 +54,7 @@ def test_its_logs_and_exports_say_so_too(study, capsys):
 
 
 def test_resized_images_are_never_the_same_work(study, capsys):
-    folder, hub, _, case = study
+    folder, hub, _, _ = study
     full, small = (read_results([folder / name]).cases[0] for name in ("full", "small"))
     assert scales_with(full, full) and not scales_with(full, small)
     silent = Published(source="a/b", software="PyTorch", device="A100", images_per_second=1)
