@@ -15,26 +15,28 @@ __all__ = [
     "CaseResult",
     "CheckFailure",
     "Comparison",
+    "History",
     "LaunchResult",
     "Result",
     "RunResult",
     "UsageError",
     "bench",
     "compare",
+    "history",
     "load",
     "train",
 ]
 
 if TYPE_CHECKING:
-    from trainmark.api import bench, compare, load, train
-    from trainmark.report.public import Comparison, Result
+    from trainmark.api import bench, compare, history, load, train
+    from trainmark.report.public import Comparison, History, Result
     from trainmark.results.model import CaseResult, RunResult
     from trainmark.runners.launch_result import LaunchResult
     from trainmark.util.errors import CheckFailure, UsageError
 else:
     _HOMES = {
-        **dict.fromkeys(("bench", "compare", "load", "train"), "api"),
-        **dict.fromkeys(("Comparison", "Result"), "report.public"),
+        **dict.fromkeys(("bench", "compare", "history", "load", "train"), "api"),
+        **dict.fromkeys(("Comparison", "History", "Result"), "report.public"),
         **dict.fromkeys(("CaseResult", "RunResult"), "results.model"),
         **dict.fromkeys(("CheckFailure", "UsageError"), "util.errors"),
         "LaunchResult": "runners.launch_result",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import date, timedelta
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,7 +12,8 @@ from trainmark.config.requests import read_requests
 from trainmark.config.settings import Axes
 from trainmark.interop.log_analysis.runs import LogOptions
 from trainmark.interop.log_flags import add_log_flags, log_options
-from trainmark.report.public import Comparison, Result
+from trainmark.report.public import Comparison, History, Result
+from trainmark.runners import history as following
 from trainmark.runners import reporting
 from trainmark.runners.command import Command, Output
 from trainmark.spec.switches import flag_of
@@ -87,14 +88,7 @@ def load(*paths: StrPath | Iterable[StrPath], **log_flags: Scalar | None) -> Res
         UsageError: A keyword is unknown, a value is bad, or nothing can be read. Where only a part cannot be
             read, `Result.unread` lists it.
     """
-    listed = [
-        each
-        for path in paths
-        for each in (path if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path])
-    ]
-    if not listed:
-        raise UsageError("trainmark.load() needs a path. Give a result folder, a log, or a folder of them.")
-    return reporting.load([read_path("A path", each) for each in listed], _log_options("load", log_flags))
+    return reporting.load(_paths("load", paths), _log_options("load", log_flags))
 
 
 def compare(
@@ -127,10 +121,9 @@ def compare(
     """
     texts = {"threshold": threshold, "confidence": confidence, "metric": metric}
     options = _log_options("compare", log_flags, *texts, "allow", "fail_on_inconclusive")
-    names = allow if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow or ""]
     rules = reporting.read_rules(
         **{name: str(value) for name, value in texts.items() if value is not None},
-        allow=",".join(map(str, names)),
+        allow=_listed(allow),
         fail_on_inconclusive=read_switch("fail_on_inconclusive", fail_on_inconclusive),
     )
     before, after = (
@@ -138,6 +131,62 @@ def compare(
         for name, side in (("base", base), ("new", new))
     )
     return reporting.compare(before, after, rules)
+
+
+def history(
+    *paths: StrPath | Iterable[StrPath],
+    threshold: float | str | None = None,
+    recent: int | None = None,
+    since: date | str | None = None,
+    by: str | Iterable[str] | None = None,
+    allow: str | Iterable[str] | None = None,
+    fail_on_inconclusive: bool = False,
+    **log_flags: Scalar | None,
+) -> History:
+    """Follows each case through many results and finds where it changed, as `trainmark history` does.
+
+        assert trainmark.history("results/nightly", by="branch").passed
+
+    Args:
+        *paths: As for `load`.
+        threshold: A smaller drop is no regression: "2%" (the default), 2 or 0.02.
+        recent: A regression is a drop within so many of a series' last results. The default is 7.
+        since: Earlier results are left out. A date, or text such as "2026-03-01".
+        by: Tags, or facts such as "host", whose values each get a series.
+        allow: Settings in which the results of one series may differ, such as "batch_size".
+        fail_on_inconclusive: Whether a series without a verdict keeps the history from passing.
+        **log_flags: As for `load`.
+
+    Raises:
+        UsageError: As for `load`. A regression raises nothing: see `History.passed`.
+    """
+    texts = {"threshold": threshold, "recent": recent, "since": since}
+    options = _log_options("history", log_flags, *texts, "by", "allow", "fail_on_inconclusive")
+    rules = following.read_rules(
+        **{name: str(value) for name, value in texts.items() if value is not None},
+        by=_listed(by),
+        allow=_listed(allow),
+        fail_on_inconclusive=read_switch("fail_on_inconclusive", fail_on_inconclusive),
+    )
+    return following.read_history(_paths("history", paths), rules, options)
+
+
+def _paths(function: str, paths: Iterable[StrPath | Iterable[StrPath]]) -> list[Path]:
+    listed = [
+        each
+        for path in paths
+        for each in (path if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path])
+    ]
+    if not listed:
+        raise UsageError(
+            f"trainmark.{function}() needs a path. Give a result folder, a log, or a folder of them."
+        )
+    return [read_path("A path", each) for each in listed]
+
+
+def _listed(names: str | Iterable[str] | None) -> str:
+    several = names if isinstance(names, Iterable) and not isinstance(names, str) else [names or ""]
+    return ",".join(map(str, several))
 
 
 def run_sweep(command: Command, suite: Path | None, flags: Axes) -> Output:

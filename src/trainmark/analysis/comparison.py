@@ -167,9 +167,12 @@ def compare(base: Result, new: Result, rules: Rules) -> Comparison:
     return Comparison(rules, triaged, (base.unread, new.unread))
 
 
+def with_implied(allowed: frozenset[str]) -> frozenset[str]:
+    return allowed.union(*(_ALLOWED_WITH.get(name, ()) for name in allowed))
+
+
 def _work(rules: Rules) -> set[str]:
-    allowed = rules.allowed.union(*(_ALLOWED_WITH.get(name, ()) for name in rules.allowed))
-    return set(WORK) - allowed - (_OF_THE_TARGET if rules.metric == THROUGHPUT else set())
+    return set(WORK) - with_implied(rules.allowed) - (_OF_THE_TARGET if rules.metric == THROUGHPUT else set())
 
 
 def _examine(base: CaseResult | None, new: CaseResult | None, rules: Rules) -> Pair:

@@ -25,14 +25,27 @@ _BETWEEN_HOSTS = ("no_rdma", "degraded_rdma", "low_memlock", "link_down", "unlik
 
 def summarise(record: ResultRecord) -> Result:
     latest = record.invocations[-1] if record.invocations else None
-    goals = latest.goals if latest else [Goal(repeats=1)] * len(record.cases)
-    cases = with_own_speedups([_case(record, index, goal) for index, goal in enumerate(goals)])
+    cases = with_own_speedups(list(map(_checked, outline(record))))
     unread = [Unread(each.framework, each.message) for each in (latest.missing if latest else [])]
     # After damage, the thresholds that can still be read may not be the last ones.
     return Result(cases, unread, [] if record.damage else list(judge(cases)), [record])
 
 
-def _case(record: ResultRecord, index: int, goal: Goal) -> CaseResult:
+def outline(record: ResultRecord) -> list[CaseResult]:
+    """Its cases, with no speed-ups and only the warnings of damage. A skimmed record is enough."""
+    return [_outline(record, index, goal) for index, goal in enumerate(_goals(record))]
+
+
+def _goals(record: ResultRecord) -> list[Goal]:
+    return record.invocations[-1].goals if record.invocations else [Goal(repeats=1)] * len(record.cases)
+
+
+def _checked(case: CaseResult) -> CaseResult:
+    assert case.spec
+    return replace(case, warnings=case.warnings + find_warnings(case, case.spec) + case.preflight_warnings)
+
+
+def _outline(record: ResultRecord, index: int, goal: Goal) -> CaseResult:
     spec, invocations = record.cases[index], record.invocations
     machine = invocations[0].environment_of(spec) if invocations else None
     launches = record.runs_of(index) or _failed_trial(record.runs_of(index, FIT))
@@ -41,7 +54,7 @@ def _case(record: ResultRecord, index: int, goal: Goal) -> CaseResult:
     started_at = _unix_time(invocations[0].started) if invocations else None
     hosts = list(dict.fromkeys(host.name for run in runs for host in run.job.hosts))
     preflight = _preflight_warnings(record, spec, hosts) if runs else []
-    case = replace(
+    return replace(
         CaseResult.planned(spec),
         runs=list(map(_training_run, seeds)) or [_bench_run(run, started_at) for run in runs],
         origin=str(record.folder),
@@ -55,13 +68,11 @@ def _case(record: ResultRecord, index: int, goal: Goal) -> CaseResult:
         command=invocations[-1].command if invocations else None,
         tags=record.tags,
         invoked_at=started_at,
+        warnings=damage_warnings(record.damage, runs),
         preflight_warnings=preflight,
         goal=goal,
         machine=machine,
         host_records={host.name: host for each in invocations if each.cluster for host in each.cluster.hosts},
-    )
-    return replace(
-        case, warnings=damage_warnings(record.damage, runs) + find_warnings(case, spec) + preflight
     )
 
 

@@ -1,6 +1,7 @@
 """`trainmark report`."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from trainmark.config import values
@@ -31,6 +32,15 @@ def add_to(commands: Commands) -> None:
     parser.add_json_flag()
     add_log_flags(parser)
     add = parser.add_argument_group("pages, charts and cost").add_argument
+    add_page_flags(add)
+    amount = flag_type(values.number_from(1e-6, 1e9))
+    add("--price", type=amount, metavar="AMOUNT", help="of one device for one hour")
+    add("--currency", default="USD", metavar="TEXT", help="of --price; default: USD")
+    add("--power", type=amount, metavar="WATTS", help="the draw per device; default: what the GPUs reported")
+    parser.set_defaults(run=_run)
+
+
+def add_page_flags(add: Callable[..., object]) -> None:
     add(
         "--language",
         "--lang",
@@ -40,11 +50,6 @@ def add_to(commands: Commands) -> None:
         help="of Markdown, HTML and the charts; default: en",
     )
     add("--title", metavar="TEXT", help="the page's heading")
-    amount = flag_type(values.number_from(1e-6, 1e9))
-    add("--price", type=amount, metavar="AMOUNT", help="of one device for one hour")
-    add("--currency", default="USD", metavar="TEXT", help="of --price; default: USD")
-    add("--power", type=amount, metavar="WATTS", help="the draw per device; default: what the GPUs reported")
-    parser.set_defaults(run=_run)
 
 
 def _submitter(text: str) -> str:
@@ -59,7 +64,7 @@ def _run(options: argparse.Namespace) -> int:
     from trainmark.report.pages.formats import PageOptions
     from trainmark.runners import reporting
 
-    form, pricing = _format(options), Pricing(options.price, options.currency, options.power)
+    form, pricing = chosen_format(options), Pricing(options.price, options.currency, options.power)
     result = reporting.load(options.paths, log_options(options))
     if result.records and (options.warmup is not None or options.steps):
         print_note(
@@ -72,7 +77,7 @@ def _run(options: argparse.Namespace) -> int:
     return EXIT_OK
 
 
-def _format(options: argparse.Namespace) -> str:
+def chosen_format(options: argparse.Namespace) -> str:
     out = options.out
     implied = out and format_names.BY_SUFFIX.get(out.suffix.lower())
     form = options.format or implied or ("json" if options.json else None)

@@ -28,7 +28,7 @@ def read_results(paths: Iterable[Path], options: LogOptions | None = None) -> Re
     """A file with nothing usable goes into `unread`. If nothing at all is usable, that is an error."""
     options, paths = options or LogOptions(), list(paths)
     results, singles, unread, seen = [], [], list[Unread](), set[str]()
-    for origin, path in [(named, each) for named in paths for each in _sources(named, unread)]:
+    for origin, path in [(named, each) for named in paths for each in find_sources(named, unread)]:
         if (real := os.path.realpath(path)) in seen:
             continue
         seen.add(real)
@@ -45,7 +45,7 @@ def read_results(paths: Iterable[Path], options: LogOptions | None = None) -> Re
             singles += [replace(case, origin=str(origin)) for case in cases]
             unread += unusable
     if not results and not singles:
-        raise UsageError(_nothing_usable(paths, unread))
+        raise UsageError(nothing_usable(paths, unread))
     return merge([*results, Result(gather(singles), unread)])
 
 
@@ -65,7 +65,7 @@ def read_log_file(path: Path, options: LogOptions) -> tuple[list[CaseResult], li
     return cases, unread
 
 
-def _sources(origin: Path, unread: list[Unread]) -> list[Path]:
+def find_sources(origin: Path, unread: list[Unread]) -> list[Path]:
     """Our result folders, and the files outside them."""
     if not origin.exists():
         raise UsageError(f"{origin} does not exist. Name a result folder, a log, or a folder of them.")
@@ -123,7 +123,7 @@ def _with_target(record: ResultRecord, target: float) -> ResultRecord:
     return replace(record, cases=list(map(aimed, record.cases)), runs=runs)
 
 
-def _nothing_usable(paths: list[Path], unread: list[Unread]) -> str:
+def nothing_usable(paths: list[Path], unread: list[Unread]) -> str:
     lines = [f"  {each.source}: {each.reason}" for each in unread[:_NAMED_IN_AN_ERROR]]
     if more := unread[_NAMED_IN_AN_ERROR:]:
         lines.append(f"  and {len(more):,} more")

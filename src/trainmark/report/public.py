@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from trainmark.analysis import comparison
 from trainmark.analysis.cost import Pricing
+from trainmark.analysis.history import verdict
+from trainmark.report.history import history_document, history_rows
 from trainmark.report.comparison import comparison_document
 from trainmark.report.document import report_document
 from trainmark.report.pages.spreadsheet import case_rows
@@ -35,11 +37,7 @@ class Result(model.Result):
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each case, with the columns of `trainmark report --format csv`."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise ImportError("to_pandas() needs pandas. Run: pip install pandas") from error
-        return pandas.DataFrame(case_rows(self, Pricing()))
+        return _data_frame(case_rows(self, Pricing()))
 
 
 class Comparison(comparison.Comparison):
@@ -55,6 +53,32 @@ class Comparison(comparison.Comparison):
     def to_dict(self) -> dict[str, Any]:
         """The document that `trainmark compare --json` prints."""
         return _as_json(comparison_document(self))
+
+
+class History(verdict.History):
+    """Each case, followed through many results.
+
+    Attributes:
+        passed: Whether `trainmark history --fail-on-regression` would exit with 0.
+        outcome: "regression", "incomplete", "inconclusive" or "no_regression".
+        series: Each with its `status`, its `points`, its `changes` and its `failed` results.
+    """
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `trainmark history --json` prints."""
+        return _as_json(history_document(self))
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each result of each series, with the columns of `trainmark history --format csv`."""
+        return _data_frame(history_rows(self))
+
+
+def _data_frame(rows: list[dict[str, object]]) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError as error:
+        raise ImportError("to_pandas() needs pandas. Run: pip install pandas") from error
+    return pandas.DataFrame(rows)
 
 
 def _as_json(document: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainmark.results.ranks import check_alike, check_history, read_rank
 from trainmark.results.record import Invocation, RankRecord, ResultRecord, RunRecord, Sweep
+from trainmark.results.skimming import skim_rank
 from trainmark.spec.events import EventReader, events_path
 from trainmark.spec.history import History
 from trainmark.spec.job import FIT, JOB_FILE, TRAIN, Case, Job
@@ -33,12 +34,13 @@ def serial_number(folder: Path) -> int:
     return int(name["serial"]) if name else 0
 
 
-def read_result(folder: Path) -> ResultRecord:
+def read_result(folder: Path, skim: bool = False) -> ResultRecord:
+    """Skimming is many times as fast, and gives a benchmark's throughput but not its single steps."""
     if not (folder / RESULT_FILE).exists():
         raise UsageError(_not_a_result(folder))
     cases = read_record(folder / RESULT_FILE, Sweep).cases
     invocations, damage = _read_invocations(folder, cases)
-    runs = _read_runs(folder, cases)
+    runs = _read_runs(folder, cases, skim)
     if runs and not (invocations or damage):
         damage.append(f"{folder / INVOCATIONS} is missing or empty")
     if unknown := {case.model for case in cases if not case.external} - WORKLOADS.keys():
@@ -55,7 +57,7 @@ def first_invocation(folder: Path) -> Invocation | None:
     return read_record(places[0] / INVOCATION_FILE, Invocation) if places else None
 
 
-def read_run(folder: Path) -> RunRecord:
+def read_run(folder: Path, skim: bool = False) -> RunRecord:
     job = read_record(folder / JOB_FILE, Job)
     history, is_training = _read_history(folder, job), job.purpose == TRAIN
     if not (folder / OUTCOME_FILE).exists():
@@ -70,7 +72,8 @@ def read_run(folder: Path) -> RunRecord:
     for rank in range(job.case.devices if outcome.status == OK else 0):
         file = events_path(folder, rank)
         try:
-            ranks.append(read_rank(rank, EventReader(file).read(), is_training))
+            skimmed = skim_rank(rank, file) if skim and not is_training else None
+            ranks.append(skimmed or read_rank(rank, EventReader(file).read(), is_training))
             check_alike(ranks[-1], ranks[0], is_training)
             if is_training:
                 check_history(job, history)
@@ -103,11 +106,11 @@ def _read_invocations(folder: Path, cases: list[Case]) -> tuple[list[Invocation]
     return invocations, damage
 
 
-def _read_runs(folder: Path, cases: list[Case]) -> list[RunRecord]:
+def _read_runs(folder: Path, cases: list[Case], skim: bool) -> list[RunRecord]:
     runs: list[RunRecord] = []
     for place in _numbered(folder / RUNS):
         try:
-            run = read_run(place)
+            run = read_run(place, skim)
         except DamagedFile as error:
             if not (job := _guess_job(place, cases, runs)):
                 raise

@@ -1,7 +1,7 @@
 """The work of `trainmark report` and `trainmark compare`, and of `load` and `compare` in Python."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trainmark.analysis import comparison
@@ -44,22 +44,27 @@ def read_rules(
     fail_on_inconclusive: bool = False,
 ) -> Rules:
     """From the values of the flags of `trainmark compare`, or of the same keywords."""
-    listed = allow.split(",") if isinstance(allow, str) else allow
-    names = [name.strip().lower().replace("-", "_") for name in listed if name.strip()]
-    if unknown := next((name for name in names if name not in WORK), None):
-        raise UsageError(f"--allow does not know {unknown!r}. {suggest(unknown, WORK)}")
+    allowed = read_allowed(allow, WORK)
     if metric not in (THROUGHPUT, TIME_TO_TARGET):
         raise UsageError(f"--metric does not know {metric!r}. Give {THROUGHPUT} or {TIME_TO_TARGET}.")
     return Rules(
-        _share("--threshold", str(threshold), 0.01, 50),
-        _share("--confidence", str(confidence), 50, 99.99),
+        read_share("--threshold", str(threshold), 0.01, 50),
+        read_share("--confidence", str(confidence), 50, 99.99),
         metric,
-        frozenset(names),
+        allowed,
         fail_on_inconclusive,
     )
 
 
-def _share(flag: str, text: str, lowest: float, highest: float) -> float:
+def read_allowed(allow: str | Iterable[str], known: Sequence[str]) -> frozenset[str]:
+    listed = allow.split(",") if isinstance(allow, str) else allow
+    names = [name.strip().lower().replace("-", "_") for name in listed if name.strip()]
+    if unknown := next((name for name in names if name not in known), None):
+        raise UsageError(f"--allow does not know {unknown!r}. {suggest(unknown, known)}")
+    return frozenset(names)
+
+
+def read_share(flag: str, text: str, lowest: float, highest: float) -> float:
     """0.02 and 0.95 are fractions, as elsewhere. But whoever writes a threshold of 0.5 may mean 0.5 %."""
     try:
         percent = values.percentage(text)
@@ -87,7 +92,7 @@ def write_report(result: Result, form: str, out: Path | None, options: PageOptio
     elif entry := (registry.FILE_EXPORTS | registry.FOLDER_EXPORTS).get(form):
         _write_export(export_resnets(registry.load(entry), result, submitter), out)
     else:
-        _write_text(_text(result, form, options), out)
+        write_text(_text(result, form, options), out)
     if form not in _LISTING_THE_UNREAD and not result.record:
         note_unread(result.unread)
 
@@ -114,7 +119,7 @@ def _text(result: Result, form: str, options: PageOptions) -> str:
     return json.dumps(report_document(result, options.pricing), indent=2) + "\n"
 
 
-def _write_text(text: str, out: Path | None) -> None:
+def write_text(text: str, out: Path | None) -> None:
     if out:
         _write({out: text.encode()})
     else:
@@ -133,7 +138,7 @@ def _write(files: dict[Path, bytes], is_quiet: bool = False) -> None:
 
 def _write_export(export: Export, out: Path | None) -> None:
     if isinstance(export.content, str):
-        _write_text(export.content, out)
+        write_text(export.content, out)
     else:
         assert out is not None
         _write_folder(export.content, out)

@@ -1,0 +1,1 @@
+"""Following each case through many results. docs/history.md explains the method."""
