@@ -62,15 +62,21 @@ def _run(options: argparse.Namespace) -> int:
     from trainmark.analysis.cost import Pricing
     from trainmark.report.document import report_document
     from trainmark.report.pages.formats import PageOptions
+    from trainmark.results.acceptance import is_acceptance
     from trainmark.runners import reporting
 
     form, pricing = chosen_format(options), Pricing(options.price, options.currency, options.power)
+    page = PageOptions(options.language, options.title, pricing, options.command_line)
+    if len(options.paths) == 1 and is_acceptance(options.paths[0]):
+        reporting.write_acceptance(options.paths[0], form, options.out, page)
+        if options.json and options.out:
+            reporting.write_acceptance(options.paths[0], "json", None, page)
+        return EXIT_OK
     result = reporting.load(options.paths, log_options(options))
     if result.records and (options.warmup is not None or options.steps):
         print_note(
             "--warmup and --steps apply to other tools' logs. Our results keep the window that they ran."
         )
-    page = PageOptions(options.language, options.title, pricing, options.command_line)
     reporting.write_report(result, form, options.out, page, options.submitter)
     if options.json and options.out:
         print_json(report_document(result, pricing))

@@ -13,6 +13,7 @@ from trainmark.interop.log_analysis.cases import gather
 from trainmark.interop.log_analysis.runs import LogOptions, case_of_log
 from trainmark.interop.log_parsing.files import read_logs
 from trainmark.interop.log_parsing.text import NoFigure, Unreadable
+from trainmark.results.acceptance import is_acceptance
 from trainmark.results.model import CaseResult, Result, Unread
 from trainmark.results.reading import INVOCATION_FILE, INVOCATIONS, RESULT_FILE, read_result
 from trainmark.results.record import ResultRecord
@@ -34,6 +35,11 @@ def read_results(paths: Iterable[Path], options: LogOptions | None = None) -> Re
         seen.add(real)
         if path.is_dir():
             try:
+                if is_acceptance(path):
+                    raise UsageError(
+                        f"{path} is a result of accept, which cannot be compared or mixed with others. "
+                        "Give it alone to trainmark report."
+                    )
                 record = read_result(path)
                 results.append(summarise(_with_target(record, options.target) if options.target else record))
             except UsageError as error:
@@ -101,7 +107,7 @@ def _walk(origin: Path, unread: list[Unread]) -> Iterator[Path]:
 def _is_result(folder: Path) -> bool:
     """Other tools have a result.json too, and one of ours may have lost it."""
     try:
-        if any((folder / INVOCATIONS).glob(f"*/{INVOCATION_FILE}")):
+        if is_acceptance(folder) or any((folder / INVOCATIONS).glob(f"*/{INVOCATION_FILE}")):
             return True
         if not (file := folder / RESULT_FILE).is_file():
             return False

@@ -21,7 +21,14 @@ from trainmark.analysis.ratios import INCONCLUSIVE
 from trainmark.report import junit
 from trainmark.report.history import failure_of, series_names
 from trainmark.report.junit import JUnitCase, Problem
-from trainmark.report.labels import date_names, describe_dates, describe_origin, describe_tags, describe_versions, distinct
+from trainmark.report.labels import (
+    date_names,
+    describe_dates,
+    describe_origin,
+    describe_tags,
+    describe_versions,
+    distinct,
+)
 from trainmark.report.pages.blocks import (
     UNKNOWN,
     Block,
@@ -76,7 +83,7 @@ def page_of(history: History, say: Words, title: str | None, charts: list[Chart]
         Section(say("Series"), [_table(history, names, say), _method(history, say)], "series"),
         Section(say("Changes"), notes(_changes), "changes"),
         Section(say("Slow drift"), notes(_drift), "drift"),
-        Section(say("Trends"), [*charts, *_omitted(history, charts, say)], "trends"),
+        Section(say("Trends"), _trends(history, charts, say), "trends"),
         Section(say("Failed or unfinished results"), notes(_failures), "failed"),
         Section(say("Single outliers"), notes(_outliers), "outliers"),
         Section(say("Not read"), _gaps(history, say), "not-read"),
@@ -141,7 +148,9 @@ def _table(history: History, names: list[str], say: Words) -> Table:
         Column.of(say("results"), (len(series.results) for series in every)),
         Column.of(say("level since the first"), (t and t.levels[-1] / t.levels[0] for t in trends), _percent),
         Column.of(say("noise"), (trend and trend.noise for trend in trends), "{:.1%}".format),
-        Column.of(say("drop seen at once"), (trend and trend.detectable for trend in trends), "{:.1%}".format),
+        Column.of(
+            say("drop seen at once"), (trend and trend.detectable for trend in trends), "{:.1%}".format
+        ),
     ]
     return Table.of_known(columns)
 
@@ -157,9 +166,13 @@ def _method(history: History, say: Words) -> str:
     )
 
 
-def _omitted(history: History, charts: list[Chart], say: Words) -> list[Block]:
-    count = sum(bool(series.points) for series in history.series) - len(charts)
-    return [say("{:,} more series have no chart. Name fewer results to see them.", count)] * bool(charts and count)
+def _trends(history: History, charts: list[Chart], say: Words) -> list[Block]:
+    key = say(
+        "Dots are results, lines their level, dashes changes, and crosses failures. The axis does not start at 0."
+    )
+    count = len(history.series) - len(charts)
+    omitted = [say("{:,} series have no chart.", count)] if count else []
+    return [key, *charts, *omitted] if charts else []
 
 
 def _last(notes: list[Note], say: Words) -> list[Note]:
@@ -171,11 +184,21 @@ def _changes(series: Series, say: Words) -> Iterator[Note]:
     dates = _dates(series)
     for change in series.changes:
         step, before, after = change.step, change.last_before, change.first_after
-        parts = [msg("{} from {} ({}).", _size(step.ratio, step.interval), dates[change.point], change.point.folder)]
+        parts = [
+            msg(
+                "{} from {} ({}).", _size(step.ratio, step.interval), dates[change.point], change.point.folder
+            )
+        ]
         if change.point is series.points[-1]:
             parts.append(msg("Only the latest result shows it so far."))
         if step.earliest < step.latest:
-            parts.append(msg("It may have begun anywhere from {} to {}.", dates[series.points[step.earliest]], dates[after]))
+            parts.append(
+                msg(
+                    "It may have begun anywhere from {} to {}.",
+                    dates[series.points[step.earliest]],
+                    dates[after],
+                )
+            )
         parts.append(_changed(change))
         if change.is_regression and before.case.spec:
             command = shlex.join(["trainmark", "compare", before.folder, after.folder])
@@ -190,7 +213,10 @@ def _changed(change: LevelChange) -> str:
     if not (changed := change.environment + change.settings):
         return msg("Nothing that the results record changed there.")
     text = "; ".join(map(describe, changed[:_LISTED]))
-    return msg("Changed there: {}.", msg("{} and {:,} more", text, len(more)) if (more := changed[_LISTED:]) else text)
+    return msg(
+        "Changed there: {}.",
+        msg("{} and {:,} more", text, len(more)) if (more := changed[_LISTED:]) else text,
+    )
 
 
 def _drift(series: Series, say: Words) -> Iterator[Note]:
@@ -231,14 +257,20 @@ def _gaps(history: History, say: Words) -> list[Block]:
 def _latest_table(numbered: list[tuple[int, Series]], say: Words) -> Table:
     dates = {point: name for _, series in numbered for point, name in _dates(series).items()}
     shown = max(1, min(_LATEST_RESULTS, 30 // len(numbered)))
-    numbers, points = zip(*((n, point) for n, series in numbered for point in series.results[-shown:]), strict=True)
+    numbers, points = zip(
+        *((n, point) for n, series in numbered for point in series.results[-shown:]), strict=True
+    )
     cases = [point.case for point in points]
     columns = [
         Column.of(say("series"), numbers),
         Column(say("date"), [dates[point] for point in points], is_text=True),
         Column.of(say("throughput"), (point.throughput or None for point in points), format_throughput),
-        Column(say("status"), [say("failed") if point.has_failed else UNKNOWN for point in points], is_text=True),
-        Column(say("versions"), [say.text(describe_versions([case])) or UNKNOWN for case in cases], is_text=True),
+        Column(
+            say("status"), [say("failed") if point.has_failed else UNKNOWN for point in points], is_text=True
+        ),
+        Column(
+            say("versions"), [say.text(describe_versions([case])) or UNKNOWN for case in cases], is_text=True
+        ),
         Column(say("tags"), [describe_tags(case.tags) or UNKNOWN for case in cases], is_text=True),
         Column(say("folder"), [point.folder for point in points], is_text=True),
     ]
@@ -254,7 +286,10 @@ def history_junit(history: History) -> str:
     tests = []
     for series, name in zip(history.series, series_names(history, say), strict=True):
         finders = (_changes, _drift, _failures, _warnings)
-        lines = [STATUSES[series.status], *(n.text for find in finders for n in _last([*find(series, say)], say))]
+        lines = [
+            STATUSES[series.status],
+            *(n.text for find in finders for n in _last([*find(series, say)], say)),
+        ]
         tests.append(JUnitCase(group, name, problems.get(series.status, "skipped"), "\n".join(lines)))
     tests += [JUnitCase(group, gap.unread.source, "error", gap.unread.reason) for gap in history.open_gaps]
     said = headline(history, say)

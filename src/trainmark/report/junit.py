@@ -24,7 +24,7 @@ class JUnitCase:
 
 def render(name: str, cases: list[JUnitCase], properties: Mapping[str, str], started: str | None) -> str:
     """One test suite. `started` is in ISO 8601."""
-    problems = Counter(case.problem for case in cases)
+    problems = Counter[str | None](case.problem for case in cases)
     counts = {"tests": str(len(cases))} | {key: str(problems[tag]) for key, tag in _COUNTED.items()}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", {"name": name, **counts})

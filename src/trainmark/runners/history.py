@@ -1,7 +1,6 @@
 """The work of `trainmark history`, and of `history` in Python."""
 
 import contextlib
-import functools
 import json
 import os
 from collections.abc import Iterable
@@ -20,6 +19,7 @@ from trainmark.report.history import history_document, history_rows
 from trainmark.report.pages import markdown, plain, spreadsheet
 from trainmark.report.pages.words import Words
 from trainmark.report.public import History
+from trainmark.results.acceptance import is_acceptance
 from trainmark.results.model import CaseResult, Unread
 from trainmark.results.reading import RESULT_FILE, first_invocation, read_result
 from trainmark.runners.reporting import read_allowed, read_share, write_text
@@ -27,7 +27,6 @@ from trainmark.util.errors import UsageError
 from trainmark.util.messages import msg
 from trainmark.util.units import printable
 
-_ACCEPTANCE_FILE = "acceptance.json"
 # So many of the newest results are read whole, and so is each series' latest. The others are skimmed.
 _READ_WHOLE = 20
 
@@ -48,7 +47,9 @@ def read_rules(
     except ValueError as error:
         raise UsageError(f"--recent cannot be {recent!r:.40}. {error}") from None
     if since is not None and _time(since) is None:
-        raise UsageError(f"--since cannot be {since!r:.40}. Give a date such as 2026-03-01 or 2026-03-01T14:00.")
+        raise UsageError(
+            f"--since cannot be {since!r:.40}. Give a date such as 2026-03-01 or 2026-03-01T14:00."
+        )
     return Rules(
         read_share("--threshold", threshold, 0.01, 50),
         count,
@@ -76,10 +77,14 @@ def read_history(paths: list[Path], rules: Rules, options: LogOptions | None = N
         return not (rules.since and started and started < rules.since)
 
     def points() -> list[Point]:
-        return [each for found, _ in (*readings.values(), of_logs) for each in found if is_wanted(each.started)]
+        return [
+            each for found, _ in (*readings.values(), of_logs) for each in found if is_wanted(each.started)
+        ]
 
     newest = dict.fromkeys(each.folder for each in sorted(points(), key=lambda each: each.started)[::-1])
-    latest = [group.points[-1].folder for group in groups_of(points(), rules.by, rules.allowed)] if newest else []
+    latest = (
+        [group.points[-1].folder for group in groups_of(points(), rules.by, rules.allowed)] if newest else []
+    )
     for folder in readings.keys() & {*list(newest)[:_READ_WHOLE], *latest}:
         readings[folder] = _read_folder(Path(folder), skim=False)
     gaps = [gap for _, found in (*readings.values(), of_logs) for gap in found if is_wanted(gap.started)]
@@ -93,23 +98,17 @@ def read_history(paths: list[Path], rules: Rules, options: LogOptions | None = N
 
 def _find(paths: Iterable[Path]) -> tuple[list[Path], list[Path], list[Unread]]:
     """Our result folders, other files, and what is passed over."""
-
-    @functools.cache
-    def acceptance(path: Path, named: Path) -> Path | None:
-        if os.path.isfile(path / _ACCEPTANCE_FILE):  # noqa: PTH113 (pathlib raises for a locked folder)
-            return path
-        return acceptance(path.parent, named) if named in path.parents else None
-
-    sources: dict[str, Path] = {}
     unread: list[Unread] = []
-    for named in paths:
-        for path in find_sources(named, unread):
-            if folder := acceptance(path, named):
-                unread.append(Unread(str(folder), msg("It is an acceptance test, which has no series.")))
-            else:
-                sources.setdefault(os.path.realpath(path), path)
-    folders = [path for path in sources.values() if path.is_dir()]
-    return folders, [path for path in sources.values() if not path.is_dir()], list(dict.fromkeys(unread))
+    sources = {os.path.realpath(path): path for named in paths for path in find_sources(named, unread)}
+    folders, files = [], []
+    for path in sources.values():
+        if not path.is_dir():
+            files.append(path)
+        elif is_acceptance(path):
+            unread.append(Unread(str(path), msg("It is an acceptance test, which has no series.")))
+        else:
+            folders.append(path)
+    return folders, files, unread
 
 
 def _read_folder(folder: Path, skim: bool) -> _Reading:
@@ -125,7 +124,8 @@ def _read_folder(folder: Path, skim: bool) -> _Reading:
         cause = record.damage[0] if record.damage else msg("It has no case or no date")
         return [], [Gap(Unread(str(folder), msg("{}. Restore it, or move it away.", cause), has_runs=True))]
     missing = [
-        Gap(Unread(str(folder), each.message, has_runs=True), started) for each in record.invocations[-1].missing
+        Gap(Unread(str(folder), each.message, has_runs=True), started)
+        for each in record.invocations[-1].missing
     ]
     return [Point.of(case, str(folder), started) for case in cases], missing
 

@@ -81,6 +81,8 @@ def read_share(flag: str, text: str, lowest: float, highest: float) -> float:
 
 def write_report(result: Result, form: str, out: Path | None, options: PageOptions, submitter: str) -> None:
     """In any format, to `out` or else to standard output."""
+    if form == "prometheus":
+        raise UsageError("--format prometheus is for a folder of trainmark accept. Use json or csv here.")
     if out and out.is_file():
         _refuse_sources(result, out)
     if form in format_names.PAGES and not result.cases:
@@ -95,6 +97,12 @@ def write_report(result: Result, form: str, out: Path | None, options: PageOptio
         write_text(_text(result, form, options), out)
     if form not in _LISTING_THE_UNREAD and not result.record:
         note_unread(result.unread)
+
+
+def write_acceptance(folder: Path, form: str, out: Path | None, options: PageOptions) -> None:
+    from trainmark.runners.accept.report import report_text
+
+    write_text(report_text(folder, form, out, options), out)
 
 
 def note_unread(unread: list[Unread]) -> None:
