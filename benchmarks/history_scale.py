@@ -48,9 +48,7 @@ def main() -> None:
     for series in document["series"]:
         found = [(Path(each["folder"]).name, round(each["ratio"], 3)) for each in series["changes"]]
         print(f"{series['name']}: {len(series['points'])} points, changes {found}")
-    print(
-        f"{count:,} results, {size / 1e9:.2f} GB: history {history_s:.1f} s, their bytes alone {bytes_s:.1f} s"
-    )
+    print(f"{count:,} results, {size / 1e9:.2f} GB: history {history_s:.1f} s, bytes alone {bytes_s:.1f} s")
 
 
 if __name__ == "__main__":

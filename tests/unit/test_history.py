@@ -48,7 +48,7 @@ def steady(count, sweep=None):
 
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
-    """From day 12, a new driver and PyTorch are 6 % slower. Day 3 failed. Names are not in the days' order."""
+    """From day 12, a new driver and PyTorch are 6 % slower. Day 3 failed. Names are out of order."""
     folder, generator, machine = tmp_path_factory.mktemp("upgraded"), random.Random(0), environment(gpus=2)
     newer = replace(
         environment(gpus=2, gpu_driver="560"),

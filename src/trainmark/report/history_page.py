@@ -168,7 +168,8 @@ def _method(history: History, say: Words) -> str:
 
 def _trends(history: History, charts: list[Chart], say: Words) -> list[Block]:
     key = say(
-        "Dots are results, lines their level, dashes changes, and crosses failures. The axis does not start at 0."
+        "Dots are results, lines their level, dashes changes, and crosses failures. "
+        "The axis does not start at 0."
     )
     count = len(history.series) - len(charts)
     omitted = [say("{:,} series have no chart.", count)] if count else []
