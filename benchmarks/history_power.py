@@ -20,7 +20,9 @@ def main() -> None:
     generator, count = np.random.default_rng(0), options.nights
     nights = np.arange(count)
 
-    def row(truth: str, found: str, level: Callable[[int], np.ndarray], holds: Callable[[Trend, int], object]):
+    def row(
+        truth: str, found: str, level: Callable[[int], np.ndarray], holds: Callable[[Trend, int], object]
+    ):
         hits = 0
         for night in generator.integers(count // 10, count - count // 10, options.series, endpoint=True):
             figures = 1000 * level(night) * (1 + options.noise * generator.standard_normal(count))

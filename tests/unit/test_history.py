@@ -60,7 +60,7 @@ def upgraded(tmp_path_factory):
             generator.gauss(0.94 if day >= 12 else 1, 0.003),
             {"image": "=<b>" if day >= 12 else "a"},
         )
-        failure = Outcome.failure("hang", "It hung") if day == 3 else None
+        failure = Outcome.failure("rank_hung", "It hung") if day == 3 else None
         night(day, speed, sweeps[day >= 12], folder / f"r{(7 * day) % 15}", tags, failure)
     return folder
 
@@ -72,7 +72,7 @@ def test_a_change_has_its_place_size_and_causes(upgraded, run):
     series = document["series"][1]
     days = [(FIRST + timedelta(days=day)).isoformat() for day in range(15)]
     assert [point["started"] for point in series["points"]] == days[:3] + days[4:]
-    assert [(each["started"], each["code"]) for each in series["failed"]] == [(days[3], "hang")]
+    assert [(each["started"], each["code"]) for each in series["failed"]] == [(days[3], "rank_hung")]
     assert series["points"][0]["images_per_second"] == pytest.approx(2000, rel=0.01)
     [change] = series["changes"]
     assert change["folder"] == str(upgraded / "r9") and change["interval"][0] < 0.94 < change["interval"][1]

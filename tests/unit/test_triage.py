@@ -115,7 +115,7 @@ def problems(text):
     [
         ({}, "", 0, [None, None]),
         ({"speed": 0.8}, "", 1, ["Failure", "Failure"]),
-        ({"outcome": Outcome.failure("hang", "It <hung> \x1b")}, "", 1, ["Failure", "Failure"]),
+        ({"outcome": Outcome.failure("rank_hung", "It <hung> \x1b")}, "", 1, ["Failure", "Failure"]),
         ({"sweep": planned()}, "", 0, ["Skipped", "Skipped"]),
         ({"sweep": planned()}, "--fail-on-inconclusive", 1, ["Failure", "Failure"]),
         ({"sweep": planned(batch_size=8)}, "", 2, ["Skipped", "Failure"]),
@@ -129,7 +129,7 @@ def test_a_comparisons_junit_fails_when_the_command_does(new, flags, status, exp
 
 def test_a_reports_junit_has_cases_minimums_and_damage(run):
     night(0, sweep=planned(devices=[1, 2], min_rate=1500), tags={"commit": "1a"})
-    night(1, outcome=Outcome.failure("hang", "It hung"))
+    night(1, outcome=Outcome.failure("rank_hung", "It hung"))
     (night(2) / "result.json").write_text("{")
     run("report nightly --out results.xml")
     text = Path("results.xml").read_text()

@@ -20,7 +20,13 @@ def add_to(commands: Commands) -> None:
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", type=Path, help="a result folder, a log, or a folder of them")
     add("--since", metavar="DATE", help="leave out earlier results, as in --since 2026-03-01")
-    add("--by", action="append", default=[], metavar="NAMES", help="a series for each value of these tags or facts")
+    add(
+        "--by",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="a series for each value of these tags or facts",
+    )
     add("--allow", default="", metavar="NAMES", help="keep one series although these settings differ")
     add(
         "--format",
@@ -32,10 +38,20 @@ def add_to(commands: Commands) -> None:
     parser.add_json_flag()
     add_page_flags(add)
     add = parser.add_argument_group("for a CI job").add_argument
-    add("--fail-on-regression", action="store_true", help="exit 1 on a recent regression or a failed latest result")
-    add("--fail-on-inconclusive", action="store_true", help="exit 1 on those, and where a series has no verdict")
+    add(
+        "--fail-on-regression",
+        action="store_true",
+        help="exit 1 on a recent regression or a failed latest result",
+    )
+    add(
+        "--fail-on-inconclusive",
+        action="store_true",
+        help="exit 1 on those, and where a series has no verdict",
+    )
     add("--threshold", default="2", metavar="PERCENT", help="a smaller drop is no regression; default: 2")
-    add("--recent", default="7", metavar="N", help="how many of a series' last results are recent; default: 7")
+    add(
+        "--recent", default="7", metavar="N", help="how many of a series' last results are recent; default: 7"
+    )
     add_log_flags(parser)
     parser.set_defaults(run=_run)
 

@@ -47,7 +47,8 @@ def history_document(history: History) -> Document:
         **attributes(history.rules, "threshold recent"),
         "series": list(map(_series_document, history.series, series_names(history, Words()))),
         "unread": [
-            attributes(gap.unread, "source reason") | {"may_be_latest": gap in open_gaps} for gap in history.gaps
+            attributes(gap.unread, "source reason") | {"may_be_latest": gap in open_gaps}
+            for gap in history.gaps
         ],
     }
 
@@ -76,7 +77,8 @@ def _series_document(series: Series, name: str) -> Document:
             "is_regression": series.is_drifting_down,
         },
         "failed": [
-            _place(point) | dict(zip(("code", "message"), failure_of(point), strict=True)) for point in series.failed
+            _place(point) | dict(zip(("code", "message"), failure_of(point), strict=True))
+            for point in series.failed
         ],
         "warnings": warning_documents(series.results[-1].case.warnings),
     }
@@ -115,7 +117,9 @@ def _change_document(change: LevelChange) -> Document:
 def history_rows(history: History) -> list[dict[str, object]]:
     """One for each result of each series, with the failed ones."""
     rows: list[dict[str, object]] = []
-    for number, (series, name) in enumerate(zip(history.series, series_names(history, Words()), strict=True), 1):
+    for number, (series, name) in enumerate(
+        zip(history.series, series_names(history, Words()), strict=True), 1
+    ):
         fitted = dict(zip(series.points, _point_documents(series), strict=True))
         changes = {change.point: change for change in series.changes}
         for point in series.results:

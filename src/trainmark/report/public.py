@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Self
 from trainmark.analysis import comparison
 from trainmark.analysis.cost import Pricing
 from trainmark.analysis.history import verdict
-from trainmark.report.history import history_document, history_rows
 from trainmark.report.comparison import comparison_document
 from trainmark.report.document import report_document
+from trainmark.report.history import history_document, history_rows
 from trainmark.report.pages.spreadsheet import case_rows
 from trainmark.results import model
 

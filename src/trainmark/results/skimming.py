@@ -15,7 +15,7 @@ _STEP = b'\n{"event": "step"'
 
 
 def skim_rank(rank: int, file: Path) -> RankRecord | None:
-    """Each step gets the window's mean time. None for anything unusual, which a full reading then explains."""
+    """Each step gets the window's mean time. None for anything unusual, which needs a full reading."""
     try:
         with file.open("rb") as opened:
             content = opened.read() if file.stat().st_size <= _MAX_BYTES else b""

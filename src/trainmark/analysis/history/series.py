@@ -39,7 +39,8 @@ class Point:
     def of(cls, case: CaseResult, folder: str, started: datetime) -> "Point":
         hosts = {HOST: ", ".join(sorted(case.hosts))} if case.hosts else {}
         runs = [
-            RunResult(run.source, run.status, run.code, run.message, run.images_per_second) for run in case.runs
+            RunResult(run.source, run.status, run.code, run.message, run.images_per_second)
+            for run in case.runs
         ]
         light = replace(case, runs=runs, machine=None, host_records={}, invoked_at=started.timestamp())
         return cls(folder, started, light, settings_of(case), environment_of(case) | hosts)
@@ -54,7 +55,9 @@ class Point:
         return self.case.status != OK or self.case.is_broken or not self.throughput
 
     def fact(self, name: str) -> str | None:
-        return self.environment.get(TAG_PREFIX + name) or self.environment.get(name) or self.settings.get(name)
+        return (
+            self.environment.get(TAG_PREFIX + name) or self.environment.get(name) or self.settings.get(name)
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,9 @@ class Group:
     names: tuple[str, ...]  # of the facts that part it from others of the same case
 
 
-def groups_of(points: Iterable[Point], by: Iterable[str] = (), allowed: frozenset[str] = frozenset()) -> list[Group]:
+def groups_of(
+    points: Iterable[Point], by: Iterable[str] = (), allowed: frozenset[str] = frozenset()
+) -> list[Group]:
     ordered = sorted(points, key=lambda point: point.started)
     names, allowed = tuple(_known(name, ordered) for name in by), with_implied(allowed)
     groups: dict[Hashable, dict[Hashable, Point]] = {}
@@ -81,7 +86,9 @@ def _known(name: str, points: list[Point]) -> str:
         if spelling in facts:
             return spelling
     tags = {key for point in points for key in point.case.tags}
-    raise UsageError(f"No result has {name!r:.60}, which --by names. {suggest(name, [*sorted(tags), HOST, DEVICE])}")
+    raise UsageError(
+        f"No result has {name!r:.60}, which --by names. {suggest(name, [*sorted(tags), HOST, DEVICE])}"
+    )
 
 
 def _identity(point: Point, allowed: frozenset[str]) -> Hashable:

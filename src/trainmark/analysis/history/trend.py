@@ -76,7 +76,9 @@ def find_trend(throughputs: Sequence[float], run_noise: float = 0.0, smallest: f
     kept = np.arange(len(logs))
     fit = _best_fit(logs, assumed, smallest)
     # One result between two steps is an outlier. The first and the last may be all there is of a level.
-    while alone := [a for a, b in itertools.pairwise(fit.starts) if b == a + 1 and _sticks_out(logs[kept], a)]:
+    while alone := [
+        a for a, b in itertools.pairwise(fit.starts) if b == a + 1 and _sticks_out(logs[kept], a)
+    ]:
         kept = np.delete(kept, [each for each in alone if each - 1 not in alone])
         fit = _best_fit(logs[kept], assumed, smallest)
     values, variance = logs[kept], fit.variance(assumed)
@@ -108,7 +110,9 @@ def find_trend(throughputs: Sequence[float], run_noise: float = 0.0, smallest: f
     next_s = math.sqrt(variance * (1 + 1 / (edges[-1] - edges[-2])))
     detectable = -math.expm1(-student_t(fit.freedom, 1 - _LATEST_ERROR_RATE / 2) * next_s)
     outliers = sorted(set(range(len(logs))) - {*kept.tolist(), *(step.index for step in steps)})
-    return Trend(np.exp(expected).tolist(), math.sqrt(variance), max(detectable, smallest), steps, drift, outliers)
+    return Trend(
+        np.exp(expected).tolist(), math.sqrt(variance), max(detectable, smallest), steps, drift, outliers
+    )
 
 
 def _sticks_out(values: Values, index: int) -> bool:
@@ -183,7 +187,9 @@ def _with_latest_step(values: Values, fit: _Fit, assumed: float, smallest: float
     split = _fit(values, [*fit.starts, start], fit.span)
     gain = float(fit.residuals @ fit.residuals - split.residuals @ split.residuals)
     needed = split.variance(assumed) * student_t(split.freedom, 1 - _LATEST_ERROR_RATE / 2) ** 2
-    return split if gain > needed and abs(level[start:].mean() - level[first:start].mean()) >= smallest else fit
+    return (
+        split if gain > needed and abs(level[start:].mean() - level[first:start].mean()) >= smallest else fit
+    )
 
 
 def _gains(values: Values) -> Values:

@@ -132,7 +132,9 @@ def _series(group: Group, missed: int, rules: Rules) -> Series:
     results, has_ended = group.points, missed > rules.recent
     if not (points := [each for each in results if each.throughput]):
         never_fits = all(each.case.status == OUT_OF_MEMORY and not each.case.is_broken for each in results)
-        return Series(results, [], group.names, OUT_OF_MEMORY if never_fits else ENDED if has_ended else FAILED)
+        return Series(
+            results, [], group.names, OUT_OF_MEMORY if never_fits else ENDED if has_ended else FAILED
+        )
     smallest = min(rules.threshold, _SMALLEST_CHANGE)
     trend = find_trend([each.throughput for each in points], _run_noise(points), smallest)
     first_recent, least = len(points) - rules.recent, 1 - rules.threshold
@@ -189,4 +191,6 @@ def _change(points: list[Point], step: "Step", is_regression: bool) -> LevelChan
         for a, b in ends
         for each in changes(a.settings, b.settings) + changed_kernels(a.case, b.case)
     }
-    return LevelChange(step, points[step.index], *ends[1], [*environment.values()], [*settings.values()], is_regression)
+    return LevelChange(
+        step, points[step.index], *ends[1], [*environment.values()], [*settings.values()], is_regression
+    )
