@@ -34,6 +34,14 @@ def test_weights_trained_on_parquet_score_alike_on_its_class_folders(study, two_
     assert score["loss"] == pytest.approx(run["epochs"][0]["validation_loss"], rel=1e-4)
 
 
+def test_a_score_names_the_files_that_it_lacks(study, two_splits, tmp_path):
+    data = as_parquet(two_splits, tmp_path) / "data"
+    (data / "validation-00000-of-00001.parquet").rename(data / "validation-00000-of-00002.parquet")
+    weights = study[2]["runs"][0]["weights_folder"]
+    text = trainmark("eval", "--data", tmp_path, "--weights", weights, "--device-type", "cpu").stdout
+    assert "Parquet files" in text and "validation-00001-of-00002" in text
+
+
 @pytest.mark.parametrize("kind", ["markdown", "html", "csv", "json", None])
 def test_every_report_says_that_the_images_were_resized(study, kind, capsys):
     for name in ("small", "full"):

@@ -18,7 +18,7 @@ from trainmark.plan.planning import Plan, plan_on
 from trainmark.plan.runtimes import require_safetensors
 from trainmark.plan.weights import CheckedWeights, find_weights
 from trainmark.report.labels import describe_data
-from trainmark.report.layout import table
+from trainmark.report.layout import section, table
 from trainmark.report.naming import varying_settings
 from trainmark.runners.command import Command, Output
 from trainmark.runners.on_hosts import on_hosts, require_linux
@@ -59,7 +59,9 @@ def evaluate(requests: list[Settings], weights_name: str, command: Command) -> O
             f"Weights   {weights_name} ({len(weights.classes):,} classes)",
             f"Data      {describe_data(data)}",
         ]
-        text = "\n".join([*heading, "", *_table(plan.cases, scores)])
+        warnings = [f"[{each.code}] {each.message}" for each in (data.check.warnings if data.check else [])]
+        parts = [heading, _table(plan.cases, scores), section("Warnings", warnings)]
+        text = "\n\n".join("\n".join(lines) for lines in parts if lines)
         return Output(text, document, EXIT_FAILED if plan.missing else EXIT_OK)
 
     return on_hosts(requests, command, work)
