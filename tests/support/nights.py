@@ -13,6 +13,7 @@ from trainmark.spec.events import events_path
 from trainmark.spec.job import JOB_FILE, MEASURE
 from trainmark.spec.outcome import OK, Outcome
 from trainmark.util.files import FORMAT_VERSION, to_json
+from trainmark.util.messages import with_templates
 
 FIRST = datetime(2026, 1, 1, 2, tzinfo=UTC)
 
@@ -20,7 +21,9 @@ FIRST = datetime(2026, 1, 1, 2, tzinfo=UTC)
 def _write(path, record):
     """As the store does, without its wait for the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"format_version": FORMAT_VERSION, **to_json(record)}, indent=2))
+    path.write_text(
+        json.dumps(with_templates({"format_version": FORMAT_VERSION, **to_json(record)}), indent=2)
+    )
 
 
 def planned(host=None, **settings):

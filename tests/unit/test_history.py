@@ -113,7 +113,7 @@ def test_every_format_tells_the_same(upgraded, run):
 
 def test_a_drop_on_the_last_night_fails_until_it_is_mended(run):
     steady(10)
-    assert "No recent regression." in run("nightly", GATE)
+    assert "No recent regression, with caveats" in run("nightly", GATE)  # of its one run a night
     night(10, 0.93)
     assert "Only the latest result shows it" in " ".join(run("nightly", GATE, status=1).split())
     night(11)
@@ -302,3 +302,9 @@ def test_a_case_that_stops_is_first_overdue_and_later_ended(folder):
 
     assert [history(last).series[1].status for last in (20, 18, 8)] == ["no_regression", "overdue", "ended"]
     assert [history(last).outcome for last in (18, 8)] == ["inconclusive", "no_regression"]
+
+
+def test_a_weekly_case_is_not_overdue_on_the_nights_between():
+    nightly = [point(day, folder=str(day), devices=1) for day in range(34)]
+    weekly = [point(day, folder=str(day), devices=8) for day in range(0, 34, 7)]
+    assert history_of(nightly + weekly).outcome == "no_regression"

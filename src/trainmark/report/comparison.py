@@ -85,7 +85,7 @@ def comparison_junit(comparison: Comparison, paths: tuple[str, str]) -> str:
     unsettled = comparison.unsettled if comparison.rules.fail_on_inconclusive else []
 
     def test(row: Row, pair: Pair) -> JUnitCase:
-        ratio = pair.ratio and f"NEW's speed is {pair.ratio.value:.3f} of BASE's"
+        ratio = f"NEW's speed is {pair.ratio.value:.3f} of BASE's" if pair.ratio else None
         interval = f" ({_interval(pair)})." if pair.ratio and pair.ratio.interval else "."
         sides = filter(None, (pair.base, pair.new))
         lines = [f"{_verdict(pair)}.", ratio and ratio + interval, pair.reason, triage.describe_move(pair)]
@@ -103,7 +103,9 @@ def comparison_junit(comparison: Comparison, paths: tuple[str, str]) -> str:
     whole: Problem = None if is_clear else "skipped" if comparison.passed else "failure"
     tests.append(JUnitCase("trainmark.compare", "verdict", whole, f"{headline.verdict}. {headline.reason}"))
     started = max((pair.new.started for pair in pairs if pair.new and pair.new.started), default=None)
-    return junit.render("trainmark compare", tests, _origins(comparison), started and started.isoformat())
+    return junit.render(
+        "trainmark compare", tests, _origins(comparison), started.isoformat() if started else None
+    )
 
 
 def _headline(comparison: Comparison, paths: tuple[str, str]) -> Headline:

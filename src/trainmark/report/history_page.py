@@ -146,7 +146,11 @@ def _table(history: History, names: list[str], say: Words) -> Table:
         Column(say("status"), [say.text(STATUSES[series.status]) for series in every], is_text=True),
         Column(say("what"), names, is_text=True),
         Column.of(say("results"), (len(series.results) for series in every)),
-        Column.of(say("level since the first"), (t and t.levels[-1] / t.levels[0] for t in trends), _percent),
+        Column.of(
+            say("level since the first"),
+            (t.levels[-1] / t.levels[0] if t else None for t in trends),
+            _percent,
+        ),
         Column.of(say("noise"), (trend and trend.noise for trend in trends), "{:.1%}".format),
         Column.of(
             say("drop seen at once"), (trend and trend.detectable for trend in trends), "{:.1%}".format
@@ -185,7 +189,7 @@ def _changes(series: Series, say: Words) -> Iterator[Note]:
     dates = _dates(series)
     for change in series.changes:
         step, before, after = change.step, change.last_before, change.first_after
-        parts = [
+        parts: list[str] = [
             msg(
                 "{} from {} ({}).", _size(step.ratio, step.interval), dates[change.point], change.point.folder
             )
@@ -257,7 +261,7 @@ def _gaps(history: History, say: Words) -> list[Block]:
 
 def _latest_table(numbered: list[tuple[int, Series]], say: Words) -> Table:
     dates = {point: name for _, series in numbered for point, name in _dates(series).items()}
-    shown = max(1, min(_LATEST_RESULTS, 30 // len(numbered)))
+    shown = max(1, min(_LATEST_RESULTS, 14 // len(numbered)))
     numbers, points = zip(
         *((n, point) for n, series in numbered for point in series.results[-shown:]), strict=True
     )

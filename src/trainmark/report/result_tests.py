@@ -33,7 +33,7 @@ def result_junit(result: Result) -> str:
     facts |= {f"tag.{key}": value for key, value in joined_tags(case.tags for case in cases).items()}
     started = min((case.started for case in cases if case.started), default=None)
     properties = {name: value for name, value in facts.items() if value}
-    return junit.render("trainmark report", tests, properties, started and started.isoformat())
+    return junit.render("trainmark report", tests, properties, started.isoformat() if started else None)
 
 
 def _case_test(row: Row) -> JUnitCase:

@@ -133,7 +133,7 @@ def _read_folder(folder: Path, skim: bool) -> _Reading:
 def _read_logs(files: list[Path], options: LogOptions) -> _Reading:
     """A case's logs of one day in one folder are the runs of one result."""
     by_day: dict[date, list[CaseResult]] = {}
-    gaps = []
+    gaps: list[Gap] = []
     for file in files:
         cases, unread = read_log_file(file, options)
         gaps += map(Gap, unread)

@@ -106,7 +106,9 @@ def find_trend(throughputs: Sequence[float], run_noise: float = 0.0, smallest: f
             expected[index] = expected[index + 1]
         span = min(index, int(kept[places[0]])), int(kept[places[-1]])
         steps.append(Step(index, *span, *estimate(shift, shift_variance)))
-    drift = fit.span and Drift(*(int(kept[end]) for end in fit.span), *estimate(fit.slope, slope_variance))
+    drift = None
+    if fit.span:
+        drift = Drift(int(kept[fit.span[0]]), int(kept[fit.span[1]]), *estimate(fit.slope, slope_variance))
     next_s = math.sqrt(variance * (1 + 1 / (edges[-1] - edges[-2])))
     detectable = -math.expm1(-student_t(fit.freedom, 1 - _LATEST_ERROR_RATE / 2) * next_s)
     outliers = sorted(set(range(len(logs))) - {*kept.tolist(), *(step.index for step in steps)})

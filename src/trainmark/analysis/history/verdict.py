@@ -120,8 +120,12 @@ def _missed(groups: list[Group]) -> list[int]:
 
     def missed(points: list[Point]) -> int:
         pauses = [b.started - a.started for a, b in itertools.pairwise(points[-10:])]
-        turns = (newest - points[-1].started) / max([timedelta(days=1), *pauses])
-        return max(followers[points[-1].folder], math.floor(turns - 0.25))
+        silence, by_others = newest - points[-1].started, followers[points[-1].folder]
+        if pauses and (
+            usual := sorted(pauses)[len(pauses) // 2]
+        ):  # a weekly sweep may share a nightly's case
+            by_others = min(by_others, round(silence / usual - 0.4))
+        return max(by_others, math.floor(silence / max([timedelta(days=1), *pauses]) - 0.25), 0)
 
     return [missed(group.points) for group in groups]
 
