@@ -27,7 +27,8 @@ _OF_OUR_CASE = (
     "data_wait_share peak_memory_bytes flops_per_second"
 )
 RATES = "samples_per_second tokens_per_second mfu mfu_basis"
-_OF_EVERY_CASE = f"{RATES} peak_flops_per_second parameters"
+SCALING = "base_devices relative_speedup"
+_OF_EVERY_CASE = f"{RATES} peak_flops_per_second parameters {SCALING}"
 _OF_ANY_CASE = (
     "tool origin status framework model image_size device_type device_name nodes devices batch_size "
     "precision target settings environment images_per_second own_images_per_second speedup efficiency "

@@ -18,7 +18,7 @@ _share = "{:.1%}".format
 _factor = "{:.2f}×".format
 
 _TOTALS = ["total tokens", "total samples"]
-_SCALING = ["spread", "per device", "speed-up", "efficiency", "data wait"]
+_SCALING = ["spread", "per device", "speed-up", "efficiency", "scaled from", "data wait"]
 _TOP1 = ["best top-1", "top-1 range"]
 _TIME = ["time to target", "time range", "speed-up in time"]
 _SCORES = [*_TOP1, "target", *_TIME]
@@ -50,6 +50,8 @@ def case_table(
         "total samples": total_title(units[0].of_samples),
         "per device": msg("{} per device", units[0].label),
     }
+    if not any(row.case.base for row in rows):  # one device goes without saying
+        figures = [name for name in figures if name != "scaled from"]
     hosts = ["hosts"] if with_hosts or any((row.case.nodes or 1) > 1 for row in rows) else []
 
     def column(name: str) -> Column:
@@ -104,8 +106,9 @@ def _cells(case: CaseResult, unit: Unit, say: Words) -> dict[str, str]:
         "without data wait": or_unknown(case.compute_images_per_second, format_throughput),
         msg("spread"): or_unknown(case.statistics and case.statistics.spread, _share),
         "per device": or_unknown(case.images_per_second_per_device, unit.format),
-        msg("speed-up"): or_unknown(case.speedup, _factor),
+        msg("speed-up"): or_unknown(case.relative_speedup, _factor),
         msg("efficiency"): or_unknown(case.efficiency, _share),
+        msg("scaled from"): base_label(case, say),
         msg("data wait"): or_unknown(case.data_wait_share, _share),
         "peak memory": or_unknown(case.peak_memory_bytes, format_bytes),
         "FLOP/s": or_unknown(case.flops_per_second, _flops),
@@ -121,6 +124,14 @@ def _cells(case: CaseResult, unit: Unit, say: Words) -> dict[str, str]:
         msg("whole run"): or_unknown(case.median(lambda run: run.total_s), format_clock),
         "MLPerf score": or_unknown(case.mlperf_score_s, format_clock),
     }
+
+
+def base_label(case: CaseResult, say: Words) -> str:
+    """What its speed-up and its efficiency start from."""
+    if not case.base_devices:
+        return UNKNOWN
+    devices, nodes = say("{:,} device(s)", case.base_devices), case.base and case.base.nodes
+    return say("{} on {} hosts", devices, nodes) if nodes and nodes > 1 else devices
 
 
 def status_label(status: str, say: Words) -> str:

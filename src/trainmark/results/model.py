@@ -139,6 +139,15 @@ class RunResult:
 
 
 @dataclass(frozen=True)
+class ScalingBase:
+    """The smallest topology of a study that has no case on one device."""
+
+    nodes: int | None
+    devices: int
+    images_per_second: float
+
+
+@dataclass(frozen=True)
 class CaseResult:
     """One combination of settings, with its runs. Its figures are medians over the successful runs.
 
@@ -188,6 +197,7 @@ class CaseResult:
     # Set by `analysis.scaling`.
     speedup: float | None = None
     time_to_target_speedup: float | None = None
+    base: ScalingBase | None = None  # only where it has no `speedup`
     base_folder: tuple[str, ...] | None = None  # of a base outside its own result
     has_implausible_speedup: bool = False  # too fast to be the same system as its one-device case
     # Only our own cases have these.
@@ -360,9 +370,22 @@ class CaseResult:
         return self.global_batch or (batches and self.batch_size and batches * self.batch_size)
 
     @property
+    def base_devices(self) -> int | None:
+        """The devices of the case that its scaling starts from: 1, or else those of the smallest topology."""
+        return self.base.devices if self.base else 1 if self.speedup else None
+
+    @property
+    def relative_speedup(self) -> float | None:
+        """The speed-up over the same case on `base_devices`."""
+        if self.base and self.images_per_second:
+            return self.images_per_second / self.base.images_per_second
+        return self.speedup
+
+    @property
     def efficiency(self) -> float | None:
-        """Scaling efficiency: the speed-up per device, as a fraction."""
-        return self.speedup / self.devices if self.speedup and self.devices else None
+        """Scaling efficiency: its throughput per device, as a fraction of that on `base_devices`."""
+        speedup, base = self.relative_speedup, self.base_devices
+        return speedup * base / self.devices if speedup and base and self.devices else None
 
     @property
     def scored_runs(self) -> list[RunResult]:

@@ -4,7 +4,7 @@ import csv
 import io
 
 from trainmark.analysis.cost import Cost, Pricing, cost_of
-from trainmark.report.document import RATES, attributes, origin_document
+from trainmark.report.document import RATES, SCALING, attributes, origin_document
 from trainmark.report.labels import describe_tags
 from trainmark.results.model import CaseResult, Result
 from trainmark.util.files import stored_keys, to_json
@@ -56,6 +56,7 @@ def _row(number: int, case: CaseResult, pricing: Pricing) -> dict[str, object]:
         **later_costs,
         **origin_document(case),
         "tags": describe_tags(case.tags),
+        **attributes(case, SCALING),
     }
 
 
