@@ -36,7 +36,7 @@ def require(*programs):
 
 
 class Host:
-    def __init__(self, name, root):
+    def __init__(self, name, root, inside=None):
         self.name, self.folder = name, root / name
         cpus = sorted(os.sched_getaffinity(0))
         self.on_its_core = f"taskset --cpu-list {cpus[ord(name[-1]) % len(cpus)]}"
@@ -52,10 +52,11 @@ class Host:
         ]
         init = ["env", "--ignore-signal=CHLD", "sleep", "infinity"]  # which so reaps orphans
         self._holder = subprocess.Popen(
-            ["unshare", *kinds, "--kill-child", *init], preexec_fn=die_with_parent
+            [*(inside.entering() if inside else []), "unshare", *kinds, "--kill-child", *init],
+            preexec_fn=die_with_parent,
         )
         holder = psutil.Process(self._holder.pid)
-        self.pid = wait_for(lambda: [each.pid for each in holder.children() if each.name() == "sleep"])[0]
+        self.pid = wait_for(lambda: [each.pid for each in holder.children(True) if each.name() == "sleep"])[0]
 
     def entering(self, directory="/"):
         return [

@@ -18,6 +18,7 @@ from trainmark.worker import nvml
 from trainmark.worker.host import read_text
 
 _CPU_SAMPLE_S = 0.3
+_CAP_IPC_LOCK = 14
 _INFINIBAND_CLASSES = ("0x0207", "0x0c06")  # a network controller, and an older serial bus controller
 
 
@@ -31,9 +32,16 @@ def find_facts() -> Facts:
         cpu_busy_share=statistics.fmean(busy.get(cpu, 0.0) for cpu in os.sched_getaffinity(0)) / 100,
         gpu_loads=nvml.gpu_loads(),
         shared_memory_bytes=shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0,
-        locked_memory_bytes=None if locked == resource.RLIM_INFINITY else locked,
+        locked_memory_bytes=None if locked == resource.RLIM_INFINITY or may_lock_any() else locked,
         rdma=find_rdma(),
     )
+
+
+def may_lock_any(process: Path = Path("/proc/self")) -> bool:
+    """IPC_LOCK lifts the limit, which a pod cannot set. The kernel ignores one from a user namespace."""
+    held = re.search(r"^CapEff:\s*([0-9a-f]+)$", read_text(process / "status"), re.M)
+    is_mapped = read_text(process / "uid_map").split() not in ([], ["0", "0", str(2**32 - 1)])
+    return bool(held and int(held[1], 16) >> _CAP_IPC_LOCK & 1) and not is_mapped
 
 
 def find_interfaces() -> list[Interface]:

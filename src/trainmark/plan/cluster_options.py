@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from trainmark.config.settings import CLUSTER_SETTINGS, SETTINGS, Settings
+from trainmark.config.settings import CLUSTER_SETTINGS, POD_SETTINGS, SETTINGS, Settings
 from trainmark.config.suitefile import read_text_file
 from trainmark.devices import GPU, device_kind
 from trainmark.launch.cluster import slurm_gpus
@@ -16,7 +16,8 @@ from trainmark.launch.cluster.hostlist import Hosts, parse_hostfile, parse_hosts
 from trainmark.launch.cluster.launchers import gpus_option, require_program
 from trainmark.launch.cluster.options import HOST_TIMEOUT_S, USUAL_PORT, ClusterOptions
 from trainmark.launch.copies import find_copies
-from trainmark.spec.cluster import EXTERNAL, LOCAL, MPI, SLURM, SSH
+from trainmark.plan.pod_options import pod_options
+from trainmark.spec.cluster import EXTERNAL, KUBERNETES, LOCAL, MPI, SLURM, SSH
 from trainmark.util.errors import UsageError
 from trainmark.util.units import counted
 
@@ -29,13 +30,12 @@ _VARIABLES = {
 }
 # Settings that only some launchers can honour.
 _OWNERS = {
-    "hosts": (SSH, MPI, SLURM),
-    "hostfile": (SSH, MPI, SLURM),
-    "launcher_options": (SSH, MPI, SLURM),
+    **dict.fromkeys(("hosts", "hostfile", "launcher_options"), (SSH, MPI, SLURM, KUBERNETES)),
     "node_rank": (EXTERNAL,),
     "master_addr": (MPI, SLURM, EXTERNAL),
     "detach": (SLURM,),
-    **dict.fromkeys(("interface", "port", "require_rdma"), (SSH, MPI, SLURM, EXTERNAL)),
+    **dict.fromkeys(("interface", "port", "require_rdma"), (SSH, MPI, SLURM, EXTERNAL, KUBERNETES)),
+    **dict.fromkeys(POD_SETTINGS, (KUBERNETES,)),
 }
 
 
@@ -69,7 +69,7 @@ def resolve_cluster(requests: list[Settings]) -> tuple[list[Settings], ClusterOp
     container = _words(shared.container, "--container")
     words = _words(shared.launcher_options, "--launcher-options")
     words, step_words = _split_off_containers(words) if launcher == SLURM else (words, [])
-    is_contained = bool(container or step_words)
+    is_contained = bool(container or step_words) or launcher == KUBERNETES
     # A job's count for each node is its steps' too. Any other would be shared out among the agents' tasks.
     is_for_sbatch = bool(shared.detach) or not _is_in_allocation()
     on_gpus = [each for each in requests if device_kind(each.device_type or GPU.name).is_cuda]
@@ -96,6 +96,7 @@ def resolve_cluster(requests: list[Settings]) -> tuple[list[Settings], ClusterOp
         host_timeout_s=shared.host_timeout or HOST_TIMEOUT_S,
         is_strict=shared.preflight is not False,
         require_rdma=bool(shared.require_rdma),
+        pod=pod_options(shared, words) if launcher == KUBERNETES else None,
     )
     if launcher == EXTERNAL:
         _check_external(shared, options)

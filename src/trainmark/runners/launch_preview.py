@@ -5,7 +5,9 @@ import shlex
 from trainmark.config.settings import CLUSTER_SETTINGS, SETTINGS, Settings
 from trainmark.config.values import LARGEST_BATCH, as_text
 from trainmark.launch.cluster import launchers
-from trainmark.launch.cluster.options import ClusterOptions
+from trainmark.launch.cluster.kubernetes import manifests, nodes
+from trainmark.launch.cluster.kubernetes.kubectl import Object
+from trainmark.launch.cluster.options import ClusterOptions, PodOptions
 from trainmark.results.model import INCOMPLETE, CaseResult
 from trainmark.runners.command import Output
 from trainmark.runners.launch_result import LaunchResult
@@ -16,13 +18,16 @@ _SHOWN_APART = {*CLUSTER_SETTINGS, "topology", "devices", "tag"}
 _CASE_KEYS = "framework nodes devices batch_size precision images_per_second speedup warnings runs hosts"
 
 
-def preview(requests: list[Settings], options: ClusterOptions, line: list[str]) -> Output:
-    """The text is a shell script: the commands, with the rest as comments."""
+def preview(
+    requests: list[Settings], options: ClusterOptions, line: list[str], selects_nodes: bool = False
+) -> Output:
+    """The text is a shell script or Kubernetes' YAML, with the rest as comments."""
     commands, script = list(map(shlex.join, _commands(options))), None
     if options.detaches:
         script = launchers.detached_script(options, [each for each in line[1:] if each != "--dry-run"])
     elif options.needs_allocation:
         script = launchers.agents_script(options)
+    objects = _manifests(options, options.pod) if options.pod else []
     document = {
         "command": line,
         "launcher": options.launcher,
@@ -30,6 +35,7 @@ def preview(requests: list[Settings], options: ClusterOptions, line: list[str]) 
         **dict.fromkeys(("expected_s", "environment")),
         "commands": commands,
         "sbatch_script": script,
+        **({"manifests": objects} if objects else {}),
         "cases": [_case_document(request, options, commands) for request in requests],
     }
     notes = [f"case {number}: {_describe(request, options)}" for number, request in enumerate(requests, 1)]
@@ -40,19 +46,46 @@ def preview(requests: list[Settings], options: ClusterOptions, line: list[str]) 
             notes.append(f"If Slurm has GPUs, that also gets --gpus-per-node, with {count}.")
     elif options.launcher == SLURM and not options.names_gpus:
         notes.append("If the allocation has GPUs, srun also gets --gpus-per-node, with all of them.")
-    if not options.detaches:
+    if options.pod:
+        notes += _pod_notes(options, options.pod, commands[0], selects_nodes)
+    elif not options.detaches:
         notes += [
             f"Each host's Python reads a line, {launchers.BOOTSTRAP_VARIABLE}: the agent and a secret.",
             f"For each device, the agent runs: {shlex.quote(options.python)} -m trainmark.worker RUN",
         ]
     comments = [f"# {each}" for note in notes for each in note.splitlines()]
-    text = "\n".join([*(script.splitlines() if script else commands), "", *comments])
+    if objects:  # YAML allows no control character, even in a comment
+        comments = ["".join(each if each.isprintable() else "?" for each in comment) for comment in comments]
+    body = manifests.as_yaml(objects) if objects else script
+    text = "\n".join([*(body.splitlines() if body else commands), "", *comments])
     cases = [_planned_case(request, options) for request in requests]
-    result = LaunchResult(cases, _document=document, commands=commands, sbatch_script=script)
+    result = LaunchResult(
+        cases, _document=document, commands=commands, sbatch_script=script, manifests=objects
+    )
     return Output(text, document, result=result)
 
 
+def _manifests(options: ClusterOptions, pod: PodOptions) -> list[Object]:
+    gpus, name = nodes.settled_gpus(options, pod), "trainmark-dry-run"
+    count = options.gpus_per_host or 0 if gpus is None else gpus
+    job = manifests.job_manifest(options, pod, name, name, options.hosts, count)
+    return [job, *manifests.owned_manifests(options, pod, job, token="")]
+
+
+def _pod_notes(options: ClusterOptions, pod: PodOptions, command: str, selects_nodes: bool) -> list[str]:
+    notes = [
+        f"These go to: {command}",
+        "A real run makes up the name and the token, and has the Job own the Secret and the Service.",
+    ]
+    if nodes.settled_gpus(options, pod) is None:
+        count = "as many as most nodes have" if options.takes_all_gpus else options.gpus_per_host
+        notes.append(f"If the nodes have {pod.gpu_resource}, each pod asks for {count}.")
+    return notes + ["The Job gets a pod for each node that has the selector's labels."] * selects_nodes
+
+
 def _commands(options: ClusterOptions) -> list[list[str]]:
+    if options.pod:
+        return [["kubectl", *options.pod.kubectl_options, "create", "--filename=-"]]
     if options.launcher == SSH:
         return [launchers.ssh_command(options, host) for host in options.hosts]
     if options.launcher == MPI:

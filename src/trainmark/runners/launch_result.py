@@ -16,6 +16,7 @@ class LaunchResult(Result):
         cases: Of a dry run, with None for what depends on the hosts.
         commands: Of a dry run, the shell commands that would reach the hosts.
         sbatch_script: Of a dry run, the script that would go to Slurm, if any.
+        manifests: Of a dry run, what would go to Kubernetes, if anything.
         slurm_job: The number of the detached job.
         node_rank: That of this host, if it served node rank 0.
         succeeded: Whether node rank 0 reported success. A dry run and a detached job have measured nothing.
@@ -24,6 +25,7 @@ class LaunchResult(Result):
     _document: dict[str, Any] = field(repr=False)
     commands: list[str] = field(default_factory=list)
     sbatch_script: str | None = None
+    manifests: list[dict[str, Any]] = field(default_factory=list)
     slurm_job: str | None = None
     node_rank: int | None = None
 

@@ -13,6 +13,7 @@ from trainmark.launch.cluster.rendezvous import bootstrap_line, missing_token, s
 from trainmark.launch.cluster.slurm_job import submit
 from trainmark.plan.cluster_options import refuse_copies, resolve_cluster, with_allocated_gpus
 from trainmark.plan.planning import check_before_connecting
+from trainmark.plan.pod_options import selects_all_nodes, with_selected_nodes
 from trainmark.runners.command import Command, Output
 from trainmark.runners.launch_preview import preview
 from trainmark.runners.launch_result import LaunchResult
@@ -31,6 +32,10 @@ def require_linux(work: str = "Training is measured") -> None:
 
 def on_hosts(requests: list[Settings], command: Command, work: Work) -> Output:
     """`work` is not called where the command only previews a launch, goes to Slurm or serves another host."""
+    if (selects := selects_all_nodes(requests)) and not command.dry_run:
+        selected = resolve_cluster(requests)[1]
+        assert selected and selected.pod, "or the selector would be refused"
+        requests = with_selected_nodes(requests, selected.pod, print_note)
     requests, options = resolve_cluster(requests)
     if options or command.name != "doctor":  # which alone measures nothing
         refuse_copies(options, print_note)
@@ -41,7 +46,7 @@ def on_hosts(requests: list[Settings], command: Command, work: Work) -> Output:
     if warning := missing_token(options):
         print_note(f"Warning [{warning.code}] {warning.message}")
     if command.dry_run:
-        return preview(requests, options, command.line)
+        return preview(requests, options, command.line, selects)
     if options.detaches:
         return _detach(options, command)
     if options.node_rank:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import resource
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainmark.launch.cluster import launchers
+from trainmark.launch.cluster.kubernetes.launcher import KubernetesLauncher
 from trainmark.launch.cluster.launcher_process import LauncherProcess
 from trainmark.launch.cluster.options import ClusterOptions
 from trainmark.launch.cluster.remote_host import HostLost, RemoteHost
@@ -34,10 +36,15 @@ class Cluster:
         self.hosts = [RemoteHost(name, options.host_timeout_s, announce) for name in names]
         self._launchers: list[LauncherProcess] = []
         self._registering = threading.Lock()
+        self._kubernetes = options.pod and KubernetesLauncher(options, options.pod, announce)
+        # They prepare a host whose container is new, and so has lost its files and perhaps its address.
+        self.on_new_container: list[Callable[[RemoteHost], None]] = []
 
     def connect(self) -> None:
         """A host that cannot be reached is left with its `error`."""
         raise_limit(resource.RLIMIT_NOFILE)
+        if self._kubernetes:
+            return self._kubernetes.start(self.hosts)
         self._start(self.hosts)
         # A jump host drops logins at random while many are pending. Retry as long as some get through.
         dropped = self._dropped_logins()
@@ -49,11 +56,19 @@ class Cluster:
 
     def restart_lost(self, names: list[str]) -> None:
         """Starts the lost agents of these hosts again, where the launcher allows it."""
+        if self._kubernetes:
+            self._kubernetes.notice_endings(self.named(names))
         lost = [host for host in self.named(names) if host.failure()]
         if lost and self.options.launcher != EXTERNAL and not self.options.needs_allocation:
             for host in lost:
                 host.disconnect()
-            self._start(lost)
+            (self._kubernetes.restart if self._kubernetes else self._start)(lost)
+            for host, prepare in itertools.product(lost, self.on_new_container):
+                try:
+                    if self.options.is_contained and not host.error:
+                        prepare(host)
+                except (HostLost, UsageError, CheckFailure) as error:
+                    host.error = msg("after its restart, {}", error.args[0])
 
     def named(self, names: list[str]) -> list[RemoteHost]:
         by_name = {host.name: host for host in self.hosts}
@@ -64,8 +79,12 @@ class Cluster:
         for host in self.hosts:
             host.shut_down(status if self.options.launcher == EXTERNAL else 0)
         deadline = time.monotonic() + _SHUTDOWN_TIMEOUT_S
-        for host in self.hosts:
-            host.disconnect(deadline)
+        try:
+            for host in self.hosts:
+                host.disconnect(deadline)
+        finally:
+            if self._kubernetes:
+                self._kubernetes.close()
         for launcher in self._launchers:
             launcher.stdin.close()
         deadline = time.monotonic() + _LAUNCHER_GRACE_S

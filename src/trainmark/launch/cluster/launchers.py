@@ -31,6 +31,7 @@ _ALLOCATION_VARIABLES = (
 _WARNING_S = 60
 _REMEDIES = {
     "ssh": "Install OpenSSH's client.",
+    "kubectl": "Install it, and check that kubectl get pods reaches your cluster.",
     "mpirun": "Install Open MPI, or load its module.",
     **dict.fromkeys(("srun", "sbatch", "scontrol"), "Run this on a host of the Slurm cluster."),
 }

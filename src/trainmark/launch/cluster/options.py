@@ -1,10 +1,38 @@
 """The resolved options for reaching a cluster."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 HOST_TIMEOUT_S = 20.0
 # torchrun's, which clusters tend to leave open.
 USUAL_PORT = 29500
+
+
+class Volume(NamedTuple):
+    source: str  # a claim's name, or a node's path
+    path: str
+    is_writable: bool
+
+
+@dataclass(frozen=True)
+class PodOptions:
+    """For Kubernetes."""
+
+    image: str
+    kubectl_options: list[str]
+    namespace: str | None
+    pull_secrets: list[str]
+    node_labels: dict[str, str]
+    tolerations: list[str]  # of taints, as kubectl writes those
+    gpu_resource: str
+    gpus: int | None  # None leaves it to the sweep and the nodes
+    resources: dict[str, str]
+    capabilities: list[str]
+    shm_bytes: int
+    volumes: list[Volume]
+    has_host_network: bool
+    job_patch: dict[str, Any]
+    pending_timeout_s: float
 
 
 @dataclass(frozen=True)
@@ -30,3 +58,4 @@ class ClusterOptions:
     host_timeout_s: float = HOST_TIMEOUT_S
     is_strict: bool = True  # whether the preflight's errors stop the command
     require_rdma: bool = False
+    pod: PodOptions | None = None

@@ -5,12 +5,11 @@ import os
 import re
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from trainmark.launch import clock
 from trainmark.launch.cluster import protocol
 from trainmark.launch.cluster.channel import Channel
-from trainmark.launch.cluster.launcher_process import LauncherProcess
 from trainmark.launch.cluster.rendezvous import AgentConnection, zipped_package
 from trainmark.util.errors import CheckFailure, UsageError
 from trainmark.util.messages import msg
@@ -32,14 +31,26 @@ class HostLost(Exception):
     """Its text is a clause that says how."""
 
 
+class Launcher(Protocol):
+    """What started a host's agent."""
+
+    command: str
+
+    @property
+    def has_exited(self) -> bool: ...
+
+    def last_output(self) -> str: ...
+
+
 class RemoteHost:
     def __init__(self, name: str, timeout_s: float, announce: Callable[[str], None]) -> None:
         self.name, self._timeout_s, self._announce = name, timeout_s, announce
-        self.launcher: LauncherProcess | None = None
+        self.launcher: Launcher | None = None
         self.channel: Channel | None = None
         self.error: str | None = msg("it was not started")  # why it cannot be used, as a clause
         # By the first host's path of an index, or its name of a runtime, this host's index or interpreter.
         self.own_paths: dict[str, str | None] = {}
+        self.new_address: str | None = None  # of a restarted container, in place of the planned one
         self.on_run_message: Callable[[protocol.Message], None] | None = None
         self.last_run_message_at = 0.0
         self._close_connection: Callable[[], None] = lambda: None
@@ -64,7 +75,7 @@ class RemoteHost:
         if (channel := self.channel) and not self.error:
             if channel.closed_at:
                 output = self.launcher.last_output() if self.launcher else ""
-                self.error = msg("its connection closed{}", f" ({output})" if output else "")
+                self.error = msg("its connection closed{}", msg(" ({})", output) if output else "")
             elif channel.silent_s() > (self._timeout_s if self._has_started else _START_TIMEOUT_S):
                 self.error = msg("it was silent for {}", format_duration(channel.silent_s()))
         return self.error

@@ -33,6 +33,10 @@ _NETWORK_SYMPTOMS = ("rank_hung", "lost_peer", "rank_died", "error", "launch_fai
 class RemoteLaunch(Launch):
     def __init__(self, job: Job, run_folder: Path, cluster: Cluster) -> None:
         hosts, port = cluster.named([host.name for host in job.hosts]), cluster.options.port
+        pairs = zip(job.hosts, hosts, strict=True)
+        job = replace(
+            job, hosts=[replace(each, address=host.new_address or each.address) for each, host in pairs]
+        )
         # mpirun kills all its agents when it loses one, even one that this job does not use.
         mpiruns = {host.launcher for host in hosts} if cluster.options.launcher == MPI else set()
         self._idle_hosts = [

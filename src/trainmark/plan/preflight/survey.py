@@ -1,5 +1,6 @@
 """Asking all hosts the same questions at once, and comparing their answers."""
 
+import functools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ from trainmark.spec.machine import Environment, Missing
 from trainmark.spec.models import Description, ModelQuery
 from trainmark.util.errors import CheckFailure, UsageError
 from trainmark.util.files import from_json
-from trainmark.util.messages import with_messages
+from trainmark.util.messages import msg, with_messages
 from trainmark.util.units import counted
 
 # Errors that a run may survive, so that --preflight off can pass over them.
@@ -95,8 +96,8 @@ class Survey:
             return None
         first: HostData = held[0][1]
         for host, own in held:
-            for (_, first_path), (_, own_path) in zip(first.indexes(), own.indexes(), strict=True):
-                host.own_paths[first_path] = own_path
+            _note_paths(host, first, own)
+        self.cluster.on_new_container.append(functools.partial(_index_again, question, first))
         return first
 
     def describe_model(self, query: ModelQuery) -> Description:
@@ -121,6 +122,7 @@ class Survey:
         interfaces, faults = choose_network(self.hosts, records, options.interface)
         for record, interface in zip(records, interfaces, strict=False):
             self.records[record.name] = replace(record, interface=interface)
+        self.cluster.on_new_container.append(self._find_address_again)
         self.findings += [*faults, *judge_hosts(records, gpus, options.require_rdma)]
 
     def require_fit(self) -> None:
@@ -135,6 +137,14 @@ class Survey:
     def tell(self, announce: Callable[[str], None]) -> None:
         for finding in self.findings:
             announce(f"Preflight [{finding.code}] {finding.message}")
+
+    def _find_address_again(self, host: RemoteHost) -> None:
+        if (record := self.records.get(host.name)) and (old := record.interface):
+            own = {each.name: each for each in from_json(Facts, host.ask("facts")()).interfaces}
+            if old.name not in own:
+                raise CheckFailure(msg("{} is not up", old.name))
+            host.new_address = own[old.name].address
+            self.records[host.name] = replace(record, interface=own[old.name])
 
     def _answered(
         self, hosts: list[RemoteHost], answers: list[Any], code: str
@@ -155,6 +165,8 @@ class Survey:
     def _login_remedy(self, cause: str) -> str:
         options = self.cluster.options
         has_started = any(word in cause for word in (options.python, "Python", "Exited with exit code"))
+        if options.pod and not has_started:
+            return "See the table of causes in docs/kubernetes.md."
         if options.launcher in (MPI, SLURM) and not has_started:
             program, flags = "mpirun" if options.launcher == MPI else "srun", "--launcher-options"
             flags += " and --container" * bool(options.container)
@@ -162,6 +174,18 @@ class Survey:
         login = "ssh logs in there without a question, and that " if options.launcher == SSH else ""
         place = "in the container" if options.is_contained else "there"
         return f"Check that {login}{options.python} runs {place}; --host-python names another."
+
+
+def _note_paths(host: RemoteHost, first: HostData, own: HostData) -> None:
+    for (_, first_path), (_, own_path) in zip(first.indexes(), own.indexes(), strict=True):
+        host.own_paths[first_path] = own_path
+
+
+def _index_again(question: DataQuery, first: HostData, host: RemoteHost) -> None:
+    own = from_json(HostData, with_messages(host.ask("data", None, asked=question, tells=True)()))
+    if _contents(own) != _contents(first):
+        raise CheckFailure(msg("its data has changed"))
+    _note_paths(host, first, own)
 
 
 def _raise_common_refusal(hosts: list[RemoteHost], answers: list[Any]) -> None:

@@ -1,0 +1,1 @@
+"""Starting the agents as the pods of an Indexed Job, through kubectl."""
