@@ -57,6 +57,10 @@ def refusal(kubernetes, *flags, status, **options):
     return errors
 
 
+def hosts_of(run):
+    return [each["name"] for each in json.loads((RUNS / run / "job.json").read_text())["hosts"]]
+
+
 def outcome(run):
     wait_for((RUNS / run / "outcome.json").exists, patience_s=300)
     return json.loads((RUNS / run / "outcome.json").read_text())
@@ -92,17 +96,19 @@ def test_a_two_host_study_outlives_a_killed_pod_and_a_deleted_one(kubernetes, cl
     document = cluster.finish(running, status=1)
     assert ONE in outcome("002-case2")["message"]
     assert [case["status"] for case in document["cases"]] == ["failed", "failed", "ok"]
-    assert document["cases"][2]["hosts"] == [TWO, ONE] and document["cases"][2]["images_per_second"] > 0
+    assert hosts_of("003-case3") == [TWO, ONE] and document["cases"][2]["images_per_second"] > 0
     stored = b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
     assert b"kubectl" in stored and token not in f"{stored}{cluster.errors}{kubernetes.commands}{job}"
 
 
-def test_training_from_inside_the_cluster_goes_through_the_service(kubernetes, cluster, two_splits):
+def test_training_from_inside_the_cluster_uses_the_service_and_saves_when_evicted(
+    kubernetes, cluster, two_splits
+):
     flags = (
         "--data",
         cluster.give(two_splits, "splits"),
         "--epochs",
-        1,
+        2000,
         "--profile",
         "stock",
         "--workers",
@@ -111,26 +117,37 @@ def test_training_from_inside_the_cluster_goes_through_the_service(kubernetes, c
     running = start(
         kubernetes, "train", *QUICK_TRAINING, *flags, "--nodes", 1, KUBERNETES_SERVICE_HOST="127.0.0.1"
     )
-    [case] = cluster.finish(running)["cases"]
-    assert case["hosts"] in ([ONE], [TWO]) and list(Path("out").rglob("*.safetensors"))
+    wait_for(lambda: running.poll() is not None or any(events(run, 0, "step") for run in RUNS.glob("*")))
+    [(name, pod)], [run] = kubernetes.pods.items(), RUNS.iterdir()
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    kubernetes.request("POST", f"/api/v1/namespaces/{NAMESPACE}/pods/{name}/eviction", eviction)
+    document = cluster.finish(running, status=1)
+    assert "has saved a checkpoint" in outcome(run.name)["message"] and list(
+        Path("out").rglob("*.safetensors")
+    )
+    assert hosts_of(run.name) == [pod.node] == [document["environment"]["host"]["name"]]
     assert len(kubernetes.commands) == 1  # the pod's own, and no exec
-    assert f".{NAMESPACE}.svc:29400" in next(RUNS.glob("*/launcher.log")).read_text()
+    assert f".{NAMESPACE}.svc:29400" in (run / "launcher.log").read_text()
 
 
-def test_a_node_that_has_lost_a_gpu_is_named_and_the_other_takes_its_pod(kubernetes):
-    flags = ("--node-selector", "pool=gpu", "--pod-resources", "rdma/hca=1", "--pending-timeout", 10)
-    errors = refusal(kubernetes, *flags, user="admin", status=1)
-    assert "2 pods with 8 GPUs each" in errors
-    [finding] = re.findall(r"\[no_login\] (.*)", errors)
-    assert re.match(
-        rf"{FOUR}: after 10 s, the pod trainmark-\S+ is pending .*Insufficient nvidia.com/gpu", finding
+def test_accept_drains_the_node_that_has_lost_a_gpu_by_its_name(kubernetes, cluster):
+    flags = ("--node-selector", "pool=gpu", "--pod-resources", "rdma/hca=1", "--pending-timeout", 8)
+    running = start(kubernetes, "accept", *flags, "--model", "tiny", "--checks", "preflight", user="admin")
+    document = cluster.finish(running, status=1)
+    assert "2 pods with 8 GPUs each" in cluster.errors and document["drain"] == [FOUR]
+    rows = {row["host"]: row for row in document["checks"] if row["name"] == "preflight"}
+    assert rows[THREE]["status"] == "pass"
+    assert re.search(
+        r"after 8 s, the pod trainmark-\S+ is pending .*Insufficient nvidia.com/gpu", rows[FOUR]["reason"]
     )
 
 
-def test_an_image_that_cannot_be_pulled_and_a_node_that_is_not_there_are_named(kubernetes):
-    errors = refusal(kubernetes, "--image", ABSENT, "--hosts", f"{ONE},node9", user="admin", status=1)
-    assert re.search(rf"{ONE}: the pod trainmark-\S+ cannot pull its image .*code = NotFound", errors)
-    assert "node9: there is no such node" in errors
+def test_an_image_that_cannot_be_pulled_and_a_node_that_is_not_there_are_named(kubernetes, cluster):
+    running = start(kubernetes, "accept", "--image", ABSENT, "--hosts", f"{ONE},node9", user="admin")
+    document = cluster.finish(running, status=1)
+    reasons = {row["host"]: row["reason"] for row in document["checks"] if row["name"] == "preflight"}
+    assert re.search(r"the pod trainmark-\S+ cannot pull its image .*code = NotFound", reasons[ONE])
+    assert "there is no such node" in reasons["node9"] and document["drain"] == []
 
 
 def test_a_pod_without_its_python_says_so(kubernetes):
@@ -169,8 +186,9 @@ def test_the_api_server_takes_a_dry_run_with_every_setting_and_text_stays_text(k
     Path("patch.yaml").write_text(PATCH)
     odd = '/it\'s "a" $(HOME) #\n---\u2028\x07é'
     flags = (
-        "--hosts y,1e3 --node-selector a=n,b=0o7,c=1.10 --tolerations a,b=c,d=e:NoExecute --pod-gpus amd.com/gpu=8 "
-        "--pod-resources rdma/hca=1,memory=1.5Gi --host-network --image-pull-secrets no --job-patch patch.yaml"
+        "--hosts y,1e3 --node-selector a=n,b=0o7,c=1.10 --tolerations a,b=c,d=e:NoExecute "
+        "--pod-gpus amd.com/gpu=8 --pod-resources rdma/hca=1,memory=1.5Gi --host-network "
+        "--image-pull-secrets no --job-patch patch.yaml"
     )
     volumes = ("--volumes", f"set:/a,set:/b:rw,{odd}", "--data", odd)
     text = trainmark("bench", *LAUNCH, *flags.split(), *volumes, "--dry-run").stdout

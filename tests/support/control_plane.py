@@ -141,8 +141,8 @@ class Kubernetes:
         folder = self.folder
         (folder / "bin").mkdir()
         (folder / "bin/kubectl").symlink_to(PROGRAMS / "kubectl")
-        subject = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-        key = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {subject}"
+        key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+        key += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
         subprocess.run(key.split(), cwd=folder, check=True, capture_output=True)
         self._tls = ssl.create_default_context(cafile=folder / "cert")
         (folder / "tokens").write_text(
@@ -160,10 +160,11 @@ class Kubernetes:
             (folder / user).write_text(json.dumps(config))
         self._spawn("etcd --data-dir=etcd --unsafe-no-fsync")
         self._spawn(f"""
-            kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --secure-port={_API_PORT}
+            kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1
             --advertise-address={NETWORKS["eth0"]}.1 --endpoint-reconciler-type=none --tls-cert-file=cert
+            --secure-port={_API_PORT} --service-account-signing-key-file=key
             --tls-private-key-file=key --token-auth-file=tokens --authorization-mode=RBAC
-            --service-account-issuer=test --service-account-key-file=cert --service-account-signing-key-file=key
+            --service-account-issuer=test --service-account-key-file=cert
             --service-cluster-ip-range=10.73.0.0/24 --disable-admission-plugins=TaintNodesByCondition
             --feature-gates=TranslateStreamCloseWebsocketRequests=false
         """)  # that has it pass kubectl's WebSocket on, in place of SPDY
@@ -242,7 +243,7 @@ class Kubernetes:
                 "involvedObject": {"kind": "Pod", "name": name, "namespace": NAMESPACE},
                 "type": "Warning",
                 "reason": "Failed",
-                "message": f"Failed to pull {image}: rpc error: code = NotFound desc = failed to resolve reference",
+                "message": f"Failed to pull {image}: rpc error: code = NotFound desc = not found",
             }
             self.request("POST", f"/api/v1/namespaces/{NAMESPACE}/events", event)
             state = {"waiting": {"reason": "ImagePullBackOff", "message": f"Back-off pulling {image}"}}

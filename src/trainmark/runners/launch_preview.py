@@ -19,9 +19,16 @@ _CASE_KEYS = "framework nodes devices batch_size precision images_per_second spe
 
 
 def preview(
-    requests: list[Settings], options: ClusterOptions, line: list[str], selects_nodes: bool = False
+    requests: list[Settings],
+    options: ClusterOptions,
+    line: list[str],
+    selects_nodes: bool = False,
+    checks: Output | None = None,
 ) -> Output:
-    """The text is a shell script or Kubernetes' YAML, with the rest as comments."""
+    """The text is a shell script or Kubernetes' YAML, with the rest as comments.
+
+    `checks` describes the work of a command that has no cases.
+    """
     commands, script = list(map(shlex.join, _commands(options))), None
     if options.detaches:
         script = launchers.detached_script(options, [each for each in line[1:] if each != "--dry-run"])
@@ -39,6 +46,9 @@ def preview(
         "cases": [_case_document(request, options, commands) for request in requests],
     }
     notes = [f"case {number}: {_describe(request, options)}" for number, request in enumerate(requests, 1)]
+    if checks:
+        notes.append(checks.text or "")
+        document |= checks.document
     if script:
         notes.append(f"This script goes to: {commands[0]}")
         if launchers.leaves_gpus_open(options):

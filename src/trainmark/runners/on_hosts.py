@@ -31,7 +31,7 @@ def require_linux(work: str = "Training is measured") -> None:
 
 
 def on_hosts(requests: list[Settings], command: Command, work: Work) -> Output:
-    """`work` is not called where the command only previews a launch, goes to Slurm or serves another host."""
+    """Nothing is measured where the command only previews a launch, goes to Slurm or serves another host."""
     if (selects := selects_all_nodes(requests)) and not command.dry_run:
         selected = resolve_cluster(requests)[1]
         assert selected and selected.pod, "or the selector would be refused"
@@ -46,7 +46,8 @@ def on_hosts(requests: list[Settings], command: Command, work: Work) -> Output:
     if warning := missing_token(options):
         print_note(f"Warning [{warning.code}] {warning.message}")
     if command.dry_run:
-        return preview(requests, options, command.line, selects)
+        checks = work(requests, None) if command.name == "accept" else None  # which then only lists them
+        return preview([] if checks else requests, options, command.line, selects, checks)
     if options.detaches:
         return _detach(options, command)
     if options.node_rank:

@@ -48,6 +48,9 @@ class RemoteHost:
         self.launcher: Launcher | None = None
         self.channel: Channel | None = None
         self.error: str | None = msg("it was not started")  # why it cannot be used, as a clause
+        self.is_at_fault = (
+            True  # for not starting, as far as is known; a bad image or a quota is not its fault
+        )
         # By the first host's path of an index, or its name of a runtime, this host's index or interpreter.
         self.own_paths: dict[str, str | None] = {}
         self.new_address: str | None = None  # of a restarted container, in place of the planned one

@@ -71,7 +71,10 @@ class Survey:
             for host, answer in self._answered(hosts, answers, "missing_framework"):
                 runtime = runtime_name(framework, pythons.setdefault((framework, named), answer["python"]))
                 host.own_paths[runtime] = answer["python"]
-                found.setdefault(runtime, []).append(from_json(Environment, answer["environment"]))
+                own = from_json(Environment, answer["environment"])
+                if self.cluster.options.pod:  # whose own name is new each time
+                    own = replace(own, host=replace(own.host, name=host.name))
+                found.setdefault(runtime, []).append(own)
                 self.records[host.name].environments[runtime] = found[runtime][-1]
         loading = [replace(one, python=pythons[one.runtime]) for one in requests if one.runtime in pythons]
         return Runtimes(loading, {runtime: _weakest(each) for runtime, each in found.items()}, missing)

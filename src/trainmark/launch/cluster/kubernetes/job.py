@@ -21,6 +21,7 @@ _MAX_PAUSE_S = 5.0
 # Most pods start in this time, so nothing is said or asked of them before.
 _USUAL_START_S = 3.0
 _ATTEMPTS = 3
+_ANSWER_TIMEOUT_S = 60.0
 # For the kubelet to report that a pod has ended.
 _REPORT_S = 3.0
 _STATUS_TIMEOUT_S = 5.0
@@ -52,12 +53,13 @@ class IndexedJob:
         waiting, began, pause_s, told = list(hosts), time.monotonic(), 0.3, set[str]()
         while waiting:
             waited_s = time.monotonic() - began
-            is_late, is_slow = waited_s > timeout_s, waited_s > min(timeout_s, _USUAL_START_S)
+            is_slow = waited_s > min(timeout_s, _USUAL_START_S)
             delays: dict[str, list[str]] = {}
             for host, (name, obstacle) in self._advance(hosts, waiting, are_named, is_slow).items():
-                if obstacle.is_final or is_late:
-                    self._give_up(host, name, obstacle, timeout_s)
-                elif is_slow and obstacle.text not in told:
+                runs = obstacle is states.UNANSWERED
+                if obstacle.is_final or waited_s > timeout_s + runs * _ANSWER_TIMEOUT_S:
+                    self._give_up(host, name, obstacle, timeout_s + runs * _ANSWER_TIMEOUT_S)
+                elif is_slow and not runs and obstacle.text not in told:
                     delays.setdefault(obstacle.text, []).append(name)
             for text, names in delays.items():
                 self._announce(f"Pod {name_some(names, 3)} {text}")
@@ -166,11 +168,12 @@ class IndexedJob:
                 host.attach,
                 functools.partial(self._explain, host),
             )
-        return states.Obstacle(msg("runs, and has not answered"))
+        return states.UNANSWERED
 
     def _give_up(self, host: RemoteHost, name: str, obstacle: states.Obstacle, timeout_s: float) -> None:
         if connection := self._connections.get(host):
             connection.stop()
+        host.is_at_fault = obstacle.is_of_node
         cause = msg("the pod {} {}", name, obstacle.text)
         host.error = cause if obstacle.is_final else msg("after {}, {}", format_duration(timeout_s), cause)
 

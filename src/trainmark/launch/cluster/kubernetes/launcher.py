@@ -38,10 +38,16 @@ class KubernetesLauncher:
             for host in hosts:
                 is_unknown = self._options.hosts and known is not None and host.name not in known
                 host.error = msg("there is no such node{}", self._selection()) if is_unknown else None
+                host.is_at_fault = not is_unknown
             if usable := [host for host in hosts if not host.error]:
                 self._run(usable, bool(self._options.hosts), self._pod.pending_timeout_s)
         except KubectlError as error:
             raise refusal(error) from None
+        wanted = self._pod.resources | {self._pod.gpu_resource: str(self._gpus)}
+        for host in hosts:
+            host.is_at_fault |= bool(
+                known and host.name in known and nodes.is_broken(known[host.name], wanted)
+            )
         self._images = {host: _image_of(pod) for job in self._jobs for host, pod in job.pods.items()}
 
     def notice_endings(self, hosts: list[RemoteHost]) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainmark.launch.cluster.kubernetes.kubectl import Object
 from trainmark.launch.cluster.kubernetes.manifests import CONTAINER
-from trainmark.util.messages import join, msg
+from trainmark.util.messages import msg
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable")
 _BAD_IMAGES = ("InvalidImageName", "ErrImageNeverPull")
@@ -16,6 +16,10 @@ _REFUSALS = re.compile(r"not ?found|manifest unknown|unauthorized|denied|403 for
 class Obstacle(NamedTuple):
     text: str  # what follows a pod's name in a sentence
     is_final: bool = False
+    is_of_node: bool = False  # and not of the image, the settings or the cluster
+
+
+UNANSWERED = Obstacle(msg("runs, and has not answered"), is_of_node=True)
 
 
 def container_status(pod: Object) -> Object:
@@ -42,7 +46,7 @@ def ending(pod: Object | None) -> str | None:
 def obstacle(pod: Object, events: list[Object]) -> Obstacle | None:
     """None if it runs."""
     if ended := ending(pod):
-        return Obstacle(ended, is_final=True)
+        return Obstacle(ended, is_final=True, is_of_node=bool(pod.get("status", {}).get("reason")))
     state, warnings = container_status(pod).get("state", {}), _warnings(events, pod["metadata"]["name"])
     if "running" in state:
         return None
@@ -58,7 +62,8 @@ def obstacle(pod: Object, events: list[Object]) -> Obstacle | None:
         return Obstacle(msg("cannot pull its image ({})", reason), is_final)
     warnings = [each for each in warnings if each.get("reason") != "FailedScheduling"]  # which is past
     known = waiting if waiting.get("message") or not warnings else warnings[-1]
-    return Obstacle(msg("is pending ({})", _explanation(known) or msg("no kubelet has started it")))
+    text = msg("is pending ({})", _explanation(known) or msg("no kubelet has started it"))
+    return Obstacle(text, is_of_node=known.get("reason") in (None, "FailedCreatePodSandBox"))
 
 
 def job_obstacle(name: str, events: list[Object]) -> Obstacle:
@@ -82,7 +87,5 @@ def _warnings(events: list[Object], name: str) -> list[Object]:
 def _explanation(record: Object) -> str:
     """A long message is cut in its middle, since the cause tends to come last."""
     message = " ".join(record.get("message", "").split()).rstrip(".")
-    return join(
-        ": ",
-        [record.get("reason"), message if len(message) < 700 else f"{message[:300]} ... {message[-380:]}"],
-    )
+    short = message if len(message) < 700 else f"{message[:300]} ... {message[-380:]}"
+    return ": ".join(filter(None, [record.get("reason"), short]))
