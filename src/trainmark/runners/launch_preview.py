@@ -48,7 +48,7 @@ def preview(
     notes = [f"case {number}: {_describe(request, options)}" for number, request in enumerate(requests, 1)]
     if checks:
         notes.append(checks.text or "")
-        document |= checks.document
+        document |= checks.document or {}
     if script:
         notes.append(f"This script goes to: {commands[0]}")
         if launchers.leaves_gpus_open(options):

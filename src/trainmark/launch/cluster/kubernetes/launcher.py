@@ -109,7 +109,7 @@ class KubernetesLauncher:
             ]
             if not (gpus := nodes.gpus_for(options, self._pod, chosen)):
                 self._announce(f"No node offers {self._pod.gpu_resource}; --pod-gpus names another resource")
-        self._gpus = gpus
+        self._gpus = gpus or 0
         return known
 
     def _run(self, hosts: list[RemoteHost], are_named: bool, timeout_s: float) -> IndexedJob:

@@ -65,7 +65,7 @@ def job_manifest(
 def owned_manifests(options: ClusterOptions, pod: PodOptions, job: Object, token: str) -> list[Object]:
     """Kubernetes deletes them with the Job, whose uid is known once that is created."""
     name, instance = job["metadata"]["name"], job["metadata"]["labels"][INSTANCE_LABEL]
-    secret = _object("v1", "Secret", pod, instance, name) | {
+    secret: Object = _object("v1", "Secret", pod, instance, name) | {
         "immutable": True,
         "stringData": {"token": token},
     }
