@@ -11,13 +11,18 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from trainmark.agent.dcgm import diagnose
 from trainmark.agent.facts import find_facts
+from trainmark.agent.hardware import Hardware
+from trainmark.data.cold_reads import ColdReader, ColdReads, ReadTrial
 from trainmark.launch.cluster.protocol import Message, Progress, Reply, Request
 from trainmark.launch.cluster.rendezvous import shut_down
 from trainmark.launch.interpreters import interpreter_for
 from trainmark.launch.probing import describe_model, probe_environment
 from trainmark.plan.host_data import DataQuery, query_data
 from trainmark.spec.cluster import Facts
+from trainmark.spec.health import DcgmOutput, HealthSnapshot
+from trainmark.spec.inventory import HostInventory
 from trainmark.spec.models import Description, ModelQuery
 from trainmark.util.errors import CheckFailure, UsageError
 from trainmark.util.files import from_json, to_json
@@ -34,6 +39,8 @@ class Handlers:
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send
         self._server: socket.socket | None = None
+        self._hardware = Hardware()
+        self._reader: ColdReader | None = None
 
     def reply_to(self, request: Request) -> None:
         """Calls the method that the request names, with arguments of its annotated types."""
@@ -52,6 +59,15 @@ class Handlers:
     def facts(self) -> Facts:
         return find_facts()
 
+    def inventory(self) -> HostInventory:
+        return self._hardware.inventory()
+
+    def health(self) -> HealthSnapshot:
+        return self._hardware.health()
+
+    def dcgm(self, level: int, limit_s: float) -> DcgmOutput:
+        return diagnose(level, limit_s)
+
     def probe(self, framework: str, named: str | None) -> dict[str, Any]:
         python = interpreter_for(framework, named)
         return {"python": python, "environment": probe_environment(framework, python)}
@@ -62,6 +78,15 @@ class Handlers:
     def data(self, asked: DataQuery, tells: bool) -> dict[str, Any]:
         found = query_data(asked, lambda text: self._send(Progress(text)) if tells else None)
         return with_templates(to_json(found))  # so that its warnings can be translated
+
+    def prepare_reads(self, trial: ReadTrial) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = ColdReader(trial)
+
+    def cold_reads(self) -> ColdReads:
+        assert self._reader
+        return self._reader.read()
 
     def spin(self, seconds: float) -> float:
         """Iterations of a busy loop per second, which a CPU quota, contention or a low clock all reduce."""

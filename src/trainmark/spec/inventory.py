@@ -37,6 +37,7 @@ class GpuInventory:
     nvlinks_up: list[int] = field(default_factory=list)
     nvlinks_down: list[int] = field(default_factory=list)
     error: str | None = None  # why the driver cannot reach it
+    device: int | None = None  # its index among those that the ranks see
 
 
 @dataclass(frozen=True)
@@ -79,4 +80,4 @@ class HostInventory:
     gpus: list[GpuInventory] = field(default_factory=list)
     gpu_error: str | None = None  # why the GPUs that it has cannot be listed
     adapters: list[Adapter] = field(default_factory=list)
-    switches: list[PcieLink] = field(default_factory=list)  # PCIe switches above GPUs and adapters
+    switches: list[PcieLink] = field(default_factory=list)  # PCIe switches above GPUs and RDMA adapters
