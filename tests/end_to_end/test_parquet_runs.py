@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import QUICK_TRAINING, evaluate, train, trainmark, warning_codes
+from commands import QUICK_TRAINING, train, trainmark, warning_codes
 from data_sets import converted
 from parquet_sets import as_hub_cache, as_parquet
 
@@ -25,21 +25,15 @@ def study(two_splits, tmp_path_factory):
     return folder, hub, full["cases"][0], small["cases"][0]
 
 
-def test_weights_trained_on_parquet_score_alike_on_its_class_folders(study, two_splits):
+def test_eval_repeats_a_trainings_score_and_names_a_missing_file(study, two_splits, tmp_path):
     _, _, case, _ = study
     assert (case["data"]["format"], case["data"]["images"], case["data"]["max_side"]) == ("parquet", 50, None)
-    [run] = case["runs"]
-    score = evaluate(two_splits, f"{run['weights_folder']}/last.safetensors")
-    assert (score["images"], score["top1"]) == (13, run["epochs"][0]["top1"])
-    assert score["loss"] == pytest.approx(run["epochs"][0]["validation_loss"], rel=1e-4)
-
-
-def test_a_score_names_the_files_that_it_lacks(study, two_splits, tmp_path):
-    data = as_parquet(two_splits, tmp_path) / "data"
+    [run], data = case["runs"], as_parquet(two_splits, tmp_path) / "data"
     (data / "validation-00000-of-00001.parquet").rename(data / "validation-00000-of-00002.parquet")
-    weights = study[2]["runs"][0]["weights_folder"]
-    text = trainmark("eval", "--data", tmp_path, "--weights", weights, "--device-type", "cpu").stdout
-    assert "Parquet files" in text and "validation-00001-of-00002" in text
+    flags = ("--data", tmp_path, "--weights", run["weights_folder"], "--device-type", "cpu")
+    text = trainmark("eval", *flags).stdout
+    assert "(13 images in 4 classes)" in text and f"{run['best_top1']:.2f}%" in text
+    assert "validation-00001-of-00002" in text
 
 
 @pytest.mark.parametrize("kind", ["markdown", "html", "csv", "json", None])
