@@ -20,7 +20,7 @@ RUN apt-get update \
 
 COPY pyproject.toml README.md LICENSE /tmp/trainmark/
 COPY src /tmp/trainmark/src
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir /tmp/trainmark && rm -rf /tmp/trainmark
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir "/tmp/trainmark[parquet]" && rm -rf /tmp/trainmark
 
 # A vendor's entry point prints banners, and may read standard input.
 ENTRYPOINT []

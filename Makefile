@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench check test lint peers frameworks open-mpi-5
+.PHONY: bench check test lint peers frameworks open-mpi-5 kubernetes
 
 # Pass flags as in: make bench ARGS="--devices 1,2"
 bench: .venv/installed
@@ -35,6 +35,12 @@ frameworks: .venv/installed-dev
 open-mpi-5: | $(BIN)/pip
 	test -x .venv/open-mpi-5/bin/mpirun || \
 	    micromamba create --yes --quiet --prefix $(CURDIR)/.venv/open-mpi-5 --channel conda-forge openmpi=5
+
+# A control plane for the tests of --launcher kubernetes.
+kubernetes: | $(BIN)/pip
+	test -x .venv/kubernetes/bin/kube-apiserver || \
+	    micromamba create --yes --quiet --prefix $(CURDIR)/.venv/kubernetes --channel conda-forge \
+	    kubernetes-server=1.34 kubernetes-client=1.34 etcd
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("trainmark needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

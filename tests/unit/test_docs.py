@@ -20,7 +20,7 @@ WARNING_CODES = sorted({code for file in SOURCE.rglob("*.py") for code in codes_
     ("pages", "names"),
     [
         (
-            "bench.md frameworks.md clusters.md",
+            "bench.md frameworks.md clusters.md kubernetes.md",
             [each.flag for each in settings_of(None) if each.name not in TRAINING_SETTINGS],
         ),
         ("frameworks.md", [*FRAMEWORKS, *(check.name for check in CHECKS)]),

@@ -121,17 +121,40 @@ class Survey:
 
     def judge(self, gpus: int | None) -> None:
         """`gpus` is how many of each host's will be used. None is all."""
-        options, records = self.cluster.options, list(self.records.values())
-        interfaces, faults = choose_network(self.hosts, records, options.interface)
+        self.choose_network()
+        self.cluster.on_new_container.append(self._find_address_again)
+        self.findings += judge_hosts(list(self.records.values()), gpus, self.cluster.options.require_rdma)
+
+    def choose_network(self) -> bool:
+        """Whether there is one that all hosts reach each other on."""
+        records = list(self.records.values())
+        interfaces, faults = choose_network(self.hosts, records, self.cluster.options.interface)
         for record, interface in zip(records, interfaces, strict=False):
             self.records[record.name] = replace(record, interface=interface)
-        self.cluster.on_new_container.append(self._find_address_again)
-        self.findings += [*faults, *judge_hosts(records, gpus, options.require_rdma)]
+        self.findings += faults
+        return bool(interfaces)
+
+    @property
+    def errors(self) -> list[HostDiagnostic]:
+        passed_over = () if self.cluster.options.is_strict else _PASSABLE
+        return [each for each in self.findings if each.is_error and each.code not in passed_over]
+
+    def drop_unfit(self) -> bool:
+        """Goes on without the hosts that have an error. Returns whether there were any."""
+        unfit = self.records.keys() & {name for each in self.errors for name in each.hosts}
+        self.records = {name: record for name, record in self.records.items() if name not in unfit}
+        return bool(unfit)
+
+    def narrowed(self, runtimes: Runtimes) -> Runtimes:
+        """As the hosts that are left have them."""
+        records = self.records.values()
+        weakest = {
+            name: _weakest([each.environments[name] for each in records]) for name in runtimes.environments
+        }
+        return replace(runtimes, environments=weakest)
 
     def require_fit(self) -> None:
-        passed_over = () if self.cluster.options.is_strict else _PASSABLE
-        errors = [each for each in self.findings if each.is_error and each.code not in passed_over]
-        if errors:
+        if errors := self.errors:
             lines = [f"  [{each.code}] {each.message}" for each in errors]
             if all(each.code in _PASSABLE for each in errors):
                 lines.append("To run all the same, add --preflight off.")

@@ -148,6 +148,8 @@ def _accept(requests: list[Settings], cluster: Cluster, options: _Options, comma
         checks = (PREFLIGHT, *CHECKS)
         judge = Judge(store, checks, hosts, options.criteria, options.level, launcher, options.chosen)
         judge.versions, judge.tags = _versions(found), dict(request.tags)
+        by_name = {each.name: each for each in checks}
+        fleet.measured = lambda name: judge.evidence(by_name[name]).measurements
         print_note(f"Results go to {store.folder}")
         verdict = Round(fleet, judge, options.soak_s).complete(started, command.line, found.measurement)
         outputs.write_files(verdict, store.folder)

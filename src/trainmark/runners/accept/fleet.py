@@ -1,6 +1,7 @@
 """The hosts under test, as a check sees them."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,12 +12,14 @@ from trainmark.launch.cluster.remote_host import REPLY_TIMEOUT_S, HostLost
 from trainmark.plan.host_data import HostData
 from trainmark.plan.planning import Plan
 from trainmark.runners.preflight.host_jobs import MODEL_FREE, SYNTHETIC_DATA, GroupRun, HostJobs
-from trainmark.spec.acceptance import FAIL, NOT_TESTED, Criteria, Row
+from trainmark.runners.tuning.tuner import Tuner
+from trainmark.spec.acceptance import FAIL, NOT_TESTED, Criteria, Measurement, Row
 from trainmark.spec.cluster import HostRecord, name_some
 from trainmark.spec.job import HARDWARE_TEST, Case, HardwareTest
 from trainmark.spec.outcome import OUT_OF_MEMORY
 from trainmark.util.files import from_json, to_json
 from trainmark.util.messages import msg, with_messages
+from trainmark.util.output import print_note
 
 T = TypeVar("T")
 
@@ -48,6 +51,12 @@ class Fleet:
     criteria: Criteria
     node_counts: list[int] = field(default_factory=list)  # of --topology, if it was given
     cycle: int = 0  # of a soak
+    measured: Callable[[str], list[Measurement]] = lambda _: []  # by a check's name, those that count
+
+    @functools.cached_property
+    def tuner(self) -> Tuner:
+        """One for the whole command, so that a second try has the fast paths of the first."""
+        return Tuner(self.cluster, print_note)
 
     def seconds(self, share: float) -> float:
         return share * self.load_s

@@ -9,9 +9,7 @@ from trainmark.launch.cluster.agents import Cluster
 from trainmark.plan.host_data import HostData
 from trainmark.plan.hosts import data_question
 from trainmark.plan.models import ModelFinder
-from trainmark.plan.preflight.network import choose_network
-from trainmark.plan.preflight.survey import _PASSABLE, _weakest, gpus_wanted
-from trainmark.plan.preflight.survey import Survey as _Survey
+from trainmark.plan.preflight.survey import Survey, gpus_wanted
 from trainmark.plan.runtimes import Runtimes, require_some
 from trainmark.runners.accept.check import Check
 from trainmark.runners.preflight.host_jobs import HostJobs
@@ -32,33 +30,6 @@ PREFLIGHT = Check(
 )
 # Others are of the software, the data or another job, which draining would not help.
 _DRAINING = ("no_login", "missing_devices", "link_down", "no_rdma")
-
-
-class Survey(_Survey):
-    def choose_network(self) -> bool:
-        records = list(self.records.values())
-        interfaces, faults = choose_network(self.hosts, records, self.cluster.options.interface)
-        for record, interface in zip(records, interfaces, strict=False):
-            self.records[record.name] = replace(record, interface=interface)
-        self.findings += faults
-        return bool(interfaces)
-
-    @property
-    def errors(self) -> list[HostDiagnostic]:
-        passed_over = () if self.cluster.options.is_strict else _PASSABLE
-        return [each for each in self.findings if each.is_error and each.code not in passed_over]
-
-    def drop_unfit(self) -> bool:
-        unfit = self.records.keys() & {name for each in self.errors for name in each.hosts}
-        self.records = {name: record for name, record in self.records.items() if name not in unfit}
-        return bool(unfit)
-
-    def narrowed(self, runtimes: Runtimes) -> Runtimes:
-        records = self.records.values()
-        weakest = {
-            name: _weakest([each.environments[name] for each in records]) for name in runtimes.environments
-        }
-        return replace(runtimes, environments=weakest)
 
 
 @dataclass(frozen=True)
@@ -99,12 +70,14 @@ def survey_hosts(request: Settings, cluster: Cluster, new_folder: Callable[[str]
         runtimes = fit.narrowed(runtimes)
         [request] = models.before_data(runtimes.requests)
     jobs = HostJobs(fit, runtimes, new_folder, models.found)
-    return Surveyed(records | fit.records, jobs, request, held, _measurement(survey))
+    return Surveyed(records | fit.records, jobs, request, held, _measurement(survey, held))
 
 
-def _measurement(survey: Survey) -> Measurement:
+def _measurement(survey: Survey, held: HostData | None) -> Measurement:
     names, errors = [host.name for host in survey.cluster.hosts], survey.errors
     rows = [row for each in errors for row in _failures(each)]
+    blameless = {host.name for host in survey.cluster.hosts if not host.is_at_fault}
+    rows = [replace(row, drains=False) if row.host in blameless else row for row in rows]
     failed = {row.host for row in rows}
     rows += [
         Row(NAME, name, None, PASS, msg("It answers, and has its framework, its devices and a network."))
@@ -114,6 +87,7 @@ def _measurement(survey: Survey) -> Measurement:
     warnings = [
         Diagnostic(each.code, each.cause, each.remedy) for each in survey.findings if each not in errors
     ]
+    warnings += held.data.check.warnings if held and held.data.check else []
     return Measurement(rows=rows, warnings=warnings, hosts=names)
 
 
