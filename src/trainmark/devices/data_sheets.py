@@ -1,8 +1,8 @@
-"""The peak GEMM rates of the makers' data sheets, which MFU is measured against.
+"""The peak GEMM rates and memory bandwidths of the makers' data sheets. MFU is measured against the former.
 
-They are dense, and accumulate in fp32. All are second-hand, from these repositories on GitHub:
-stas00/ml-engineering, winston-zhang-orz/gpu-specs, Lightning-AI/pytorch-lightning, karpathy/llm.c and
-VladislavDuma/gpu_specs.
+GEMM rates are dense, and accumulate in fp32. All are second-hand, from these repositories on GitHub:
+stas00/ml-engineering, winston-zhang-orz/gpu-specs, Lightning-AI/pytorch-lightning, karpathy/llm.c,
+frank622/nvidiaGPU and VladislavDuma/gpu_specs.
 """
 
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
@@ -34,6 +34,29 @@ _TFLOPS: dict[str, tuple[float | None, ...]] = {
     "AMD Instinct MI250X/MI250": _MI250X_DIE,
     "AMD Instinct MI300X": _MI300X,
     "AMD Instinct MI325X": _MI300X,
+}
+MEMORY_GB_PER_S: dict[str, float] = {
+    "Tesla V100-SXM2-16GB": 900,
+    "Tesla T4": 300,
+    "NVIDIA A10": 600,
+    "NVIDIA L4": 300,
+    "NVIDIA L40S": 864,
+    "NVIDIA A100-SXM4-40GB": 1555,
+    "NVIDIA A100-SXM4-80GB": 2039,
+    "NVIDIA A100-PCIE-40GB": 1555,
+    "NVIDIA A100 80GB PCIe": 1935,
+    "NVIDIA H100 80GB HBM3": 3350,
+    "NVIDIA H100 PCIe": 2000,
+    "NVIDIA H100 NVL": 3900,
+    "NVIDIA H200": 4800,
+    "NVIDIA B200": 8000,
+    "NVIDIA GeForce RTX 3090": 936,
+    "NVIDIA GeForce RTX 4090": 1008,
+    "NVIDIA GeForce RTX 5090": 1792,
+    "AMD Instinct MI250X": 3280 / 2,
+    "AMD Instinct MI250X/MI250": 3280 / 2,
+    "AMD Instinct MI300X": 5300,
+    "AMD Instinct MI325X": 6000,
 }
 
 

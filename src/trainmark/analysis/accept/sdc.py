@@ -1,0 +1,214 @@
+"""Telling from the devices' hashes which of them compute wrongly. docs/accept-sdc.md has the rules."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from trainmark.spec.acceptance import FAIL, NOT_TESTED, PASS, Row
+from trainmark.spec.sdc import CERTAIN, DOUBTFUL, GEMM, MODEL, SDC, UNSEEDED, DeviceHashes, Repeats
+from trainmark.util.messages import join, msg
+
+# A result that is one of two by a coin's toss differs in nearly half of its repeats, and noise in all.
+_MOST_DIFFERING = 0.4
+# So many repeats show that another's model is deterministic, if none differs and if some do.
+_CLEAN_REPEATS, _MIXED_REPEATS = 8, 20
+# More faulty hosts than both of these are less likely than a fault in the software.
+_MOST_HOSTS, _MOST_HOST_SHARE = 2, 0.25
+
+_Place = tuple[str, int]
+
+
+@dataclass
+class _Tally:
+    """Of one test on one device, over all its runs."""
+
+    determinism: str
+    steps: int = 0
+    repeats: int = 0
+    differing: int = 0
+    non_finite: int = 0
+
+    def add(self, run: Repeats) -> None:
+        self.determinism = DOUBTFUL if run.determinism == DOUBTFUL else self.determinism
+        self.steps += run.steps
+        self.repeats += run.steps - len(run.hashes)
+        self.differing += run.differing
+        self.non_finite += run.non_finite
+
+    @property
+    def mostly_repeats(self) -> bool:
+        needed = 1 if self.determinism == CERTAIN else _MIXED_REPEATS if self.differing else _CLEAN_REPEATS
+        return self.repeats >= needed and self.differing <= _MOST_DIFFERING * self.repeats
+
+
+@dataclass
+class _Test:
+    """One test on all like devices."""
+
+    name: str
+    title: str
+    tallies: dict[_Place, _Tally] = field(default_factory=dict)
+    runs: list[tuple[_Place, Repeats]] = field(default_factory=list)
+    is_void: bool = False  # its results say nothing about a device
+
+    def add(self, place: _Place, run: Repeats) -> None:
+        self.tallies.setdefault(place, _Tally(run.determinism)).add(run)
+        self.runs.append((place, run))
+
+    @property
+    def determinism(self) -> str:
+        found = {tally.determinism for tally in self.tallies.values()}
+        return DOUBTFUL if DOUBTFUL in found else found.pop()
+
+
+@dataclass
+class _Findings:
+    failures: dict[_Place, dict[str, tuple[str, bool]]] = field(default_factory=lambda: defaultdict(dict))
+    agreeing: dict[_Place, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
+    gaps: dict[str, None] = field(default_factory=dict)  # what could not be tested
+
+    def fail(self, place: _Place, test: _Test, reason: str, drains: bool = True) -> None:
+        known = self.failures[place].get(test.name)
+        if not known or drains > known[1]:
+            self.failures[place][test.name] = reason, drains
+
+
+def judge_hashes(current: list[DeviceHashes], before_repair: list[DeviceHashes]) -> list[Row]:
+    """A row for each device. What a GPU did before a repair counts for as long as that GPU is there."""
+    places = {each.uuid: each for each in current if each.uuid}
+    kept = [
+        replace(each, host=now.host, device=now.device)
+        for each in before_repair
+        if each.uuid and (now := places.get(each.uuid))
+    ]
+    rows = list(_rows(current))
+    if not kept:
+        return rows
+    failed = {(row.host, row.device) for row in rows if row.status == FAIL and row.drains}
+    note = msg("That counts the test before the repair, since the same GPU is still there.")
+    earlier = {
+        (row.host, row.device): replace(row, reason=join(" ", [note, row.reason]))
+        for row in _rows([*kept, *current])
+        if row.status == FAIL and row.drains and (row.host, row.device) not in failed
+    }
+    return [earlier.pop((row.host, row.device), row) for row in rows] + list(earlier.values())
+
+
+def _rows(records: list[DeviceHashes]) -> Iterator[Row]:
+    tests, found = _tests(records), _Findings()
+    for test in tests:
+        _judge_repeats(test, found)
+    unsteady = set(found.failures)
+    passed: dict[_Place, list[str]] = defaultdict(list)
+    for test in tests:
+        if not test.is_void and test.name != UNSEEDED:
+            _vote(test, found, unsteady)
+            for place, tally in test.tallies.items():
+                passed[place].append(msg("{:,} step(s) of {}", tally.steps, test.title))
+    complete = {(each.host, each.device) for each in records if each.is_complete}
+    for place in dict.fromkeys((each.host, each.device) for each in records):
+        if failures := found.failures.get(place):
+            drains = any(drains for _, drains in failures.values())
+            reasons = [reason for reason, is_sure in failures.values() if is_sure == drains]
+            remedy = msg("Have the device replaced, even if a second test passes.") if drains else None
+            yield Row(SDC, *place, FAIL, join(" ", [*reasons, remedy]), drains=drains)
+        elif place not in complete:  # the run's own failure has a row
+            continue
+        elif passed[place]:
+            others = min(found.agreeing[place].values(), default=0)
+            vote = msg("{:,} like device(s) agreed.", others) if others else None
+            repeated = msg("It repeated itself bit for bit in {}.", join(" and ", passed[place]))
+            yield Row(SDC, *place, PASS, join(" ", [repeated, vote]))
+        else:
+            yield Row(SDC, *place, NOT_TESTED, join(" ", found.gaps))
+    if any(passed.values()) and found.gaps:
+        yield Row(SDC, None, None, NOT_TESTED, join(" ", found.gaps))
+
+
+def _tests(records: list[DeviceHashes]) -> list[_Test]:
+    tests: dict[tuple[str, str, str], _Test] = {}
+    drawing = {each.kind for each in records if any(run.test == UNSEEDED for run in each.tests)}
+    for each in records:
+        runs = {run.test: run for run in each.tests}
+        if each.kind in drawing and MODEL in runs:  # seeds make no difference to steps that draw nothing
+            runs.setdefault(UNSEEDED, replace(runs[MODEL], differing=0))
+        for name, run in runs.items():
+            title = msg("GEMMs") if name == GEMM else each.model
+            tests.setdefault((each.kind, name, title), _Test(name, title)).add((each.host, each.device), run)
+    return list(tests.values())
+
+
+def _judge_repeats(test: _Test, found: _Findings) -> None:
+    """Each device against itself. The others only tell whether the test is deterministic."""
+    tallies, determinism = test.tallies, test.determinism
+    differing = {place: tally for place, tally in tallies.items() if tally.differing}
+    hosts, all_hosts = ({host for host, _ in places} for places in (differing, tallies))
+    is_alone, is_everywhere = len(tallies) == 1, len(differing) == len(tallies) > 1
+    is_common = is_everywhere or len(hosts) > max(_MOST_HOSTS, _MOST_HOST_SHARE * len(all_hosts))
+    steady = [tally.mostly_repeats for tally in tallies.values()]
+    if determinism == CERTAIN:
+        is_deterministic = is_alone or any(steady)
+    elif determinism == DOUBTFUL:
+        is_deterministic = any(steady) and not is_common and (not is_alone or test.name == UNSEEDED)
+    else:
+        is_deterministic = all(steady) if is_everywhere else any(steady)
+    if differing and not is_deterministic:
+        test.is_void = True
+        if test.name != UNSEEDED:
+            gap = msg("No device repeats itself in {}, so those steps test nothing.", test.title)
+            found.gaps[join(" ", [gap, msg("Give a deterministic --model.") if test.name == MODEL else None])] = None
+        return
+    drains = determinism == CERTAIN or not is_common
+    for place, tally in differing.items():
+        reason = msg(
+            "In {:,} of {:,} steps of {}, it gave another result for the same input.",
+            tally.differing,
+            tally.steps,
+            test.title,
+        )
+        doubt = msg("So many devices did that the model may be at fault. Test again with a built-in --model.")
+        found.fail(place, test, join(" ", [reason, None if drains else doubt]), drains)
+    if not differing and all(tally.non_finite == tally.steps for tally in tallies.values()):
+        test.is_void = True  # one NaN is like another, whatever went into it
+        if is_alone and determinism == CERTAIN:
+            found.fail(next(iter(tallies)), test, msg("Its results of {} are not finite.", test.title))
+        else:
+            found.gaps[msg("No device has a finite result of {}, so those steps test nothing.", test.title)] = None
+
+
+def _vote(test: _Test, found: _Findings, unsteady: set[_Place]) -> None:
+    """On each input's usual result. A device that has differed from itself has no say."""
+    ballots: dict[tuple[str, int], dict[str, set[_Place]]] = defaultdict(lambda: defaultdict(set))
+    for place, run in test.runs:
+        for index, result in enumerate(run.hashes if place not in unsteady else []):
+            ballots[run.inputs, index][result].add(place)
+    compared: set[_Place] = set()
+    for ballot in ballots.values():
+        first, *others = sorted(ballot.values(), key=len, reverse=True)
+        voters = first.union(*others)
+        if len(first) == 1 and len(voters) > 2 and test.determinism != CERTAIN:
+            continue  # the model depends on its process
+        if len(voters) > 1:
+            compared |= voters
+        if others and len(first) == len(others[0]):
+            reason = msg(
+                "{:,} like device(s) disagree on {}, and no result has a majority. So none is drained. "
+                "Test them beside one more like device to find the wrong one.",
+                len(voters),
+                test.title,
+            )
+            for place in voters:
+                found.fail(place, test, reason, drains=False)
+            continue
+        for place in first:
+            found.agreeing[place][test.name] = max(found.agreeing[place].get(test.name, 0), len(first) - 1)
+        for place in set().union(*others):
+            reason = msg("Its result of {} differs from that of {:,} like device(s).", test.title, len(first))
+            found.fail(place, test, reason)
+    if test.name == MODEL and not compared and len(test.tallies.keys() - unsteady) > 1:
+        if test.determinism != CERTAIN:
+            gap = msg(
+                "The devices could not vote on {}, which has other weights, batches or results in each process.",
+                test.title,
+            )
+            found.gaps[gap] = None
