@@ -98,6 +98,8 @@ def _rows(records: list[DeviceHashes]) -> Iterator[Row]:
     tests, found = _tests(records), _Findings()
     for test in tests:
         _judge_repeats(test, found)
+        if test.name != UNSEEDED:
+            _judge_non_finite(test, found)
     unsteady = set(found.failures)
     passed: dict[_Place, list[str]] = defaultdict(list)
     for test in tests:
@@ -156,7 +158,9 @@ def _judge_repeats(test: _Test, found: _Findings) -> None:
         test.is_void = True
         if test.name != UNSEEDED:
             gap = msg("No device repeats itself in {}, so those steps test nothing.", test.title)
-            found.gaps[join(" ", [gap, msg("Give a deterministic --model.") if test.name == MODEL else None])] = None
+            found.gaps[
+                join(" ", [gap, msg("Give a deterministic --model.") if test.name == MODEL else None])
+            ] = None
         return
     drains = determinism == CERTAIN or not is_common
     for place, tally in differing.items():
@@ -168,12 +172,18 @@ def _judge_repeats(test: _Test, found: _Findings) -> None:
         )
         doubt = msg("So many devices did that the model may be at fault. Test again with a built-in --model.")
         found.fail(place, test, join(" ", [reason, None if drains else doubt]), drains)
-    if not differing and all(tally.non_finite == tally.steps for tally in tallies.values()):
-        test.is_void = True  # one NaN is like another, whatever went into it
-        if is_alone and determinism == CERTAIN:
-            found.fail(next(iter(tallies)), test, msg("Its results of {} are not finite.", test.title))
-        else:
-            found.gaps[msg("No device has a finite result of {}, so those steps test nothing.", test.title)] = None
+
+
+def _judge_non_finite(test: _Test, found: _Findings) -> None:
+    """A device that gives nothing but NaN repeats itself, whatever went into it."""
+    finite = {run.inputs for _, run in test.runs if not run.non_finite}
+    is_alone = len(test.tallies) == 1 and test.determinism == CERTAIN
+    for place, run in test.runs:
+        if run.non_finite == run.steps and (is_alone or run.inputs in finite):
+            found.fail(place, test, msg("Its results of {} are not finite.", test.title))
+    if all(run.non_finite == run.steps for _, run in test.runs):
+        test.is_void = True
+        found.gaps[msg("No device has a finite result of {}, so those steps test nothing.", test.title)] = None
 
 
 def _vote(test: _Test, found: _Findings, unsteady: set[_Place]) -> None:
@@ -205,10 +215,6 @@ def _vote(test: _Test, found: _Findings, unsteady: set[_Place]) -> None:
         for place in set().union(*others):
             reason = msg("Its result of {} differs from that of {:,} like device(s).", test.title, len(first))
             found.fail(place, test, reason)
-    if test.name == MODEL and not compared and len(test.tallies.keys() - unsteady) > 1:
-        if test.determinism != CERTAIN:
-            gap = msg(
-                "The devices could not vote on {}, which has other weights, batches or results in each process.",
-                test.title,
-            )
-            found.gaps[gap] = None
+    if not compared and test.determinism != CERTAIN and len(test.tallies.keys() - unsteady) > 1:
+        gap = msg("Devices could not vote on {}: each has its own weights, batches or results.", test.title)
+        found.gaps[gap] = None

@@ -34,8 +34,10 @@ _GPU_GEMM_SIZE, _GPU_COPY_BYTES, _PINNED_BYTES = 8192, 2**30, 2**28
 # For one thread. A call then takes a millisecond or two, which is less than the scheduler's time slice.
 _CPU_GEMM_SIZE, _CPU_COPY_BYTES = 384, 2**22
 _CPU_BUFFER_BYTES, _CPU_FEWEST_PIECES = 2**27, 4
-# Of the time, on a GPU. A CPU gives the host copies' shares to its GEMM.
-_MEMORY_SHARE, _COPY_SHARE, _TURNS_SHARE = 0.15, 0.05, 0.15
+# Other work on a processor comes and goes, so its loads take turns, and each counts with its best.
+_CPU_ROUNDS, _CPU_SHORTEST_S = 8, 1.5
+# Of the time, on a GPU. Copies go in two directions.
+_GEMM_SHARE, _MEMORY_SHARE, _COPY_SHARE, _TURNS_SHARE = 0.6, 0.15, 0.05, 0.15
 _LONGEST_TURN_S, _REPORT_S = 0.5, 10.0
 
 
@@ -75,13 +77,16 @@ def run(loop: CommonLoop, arguments: dict[str, Any]) -> None:
     # Zeros would draw far less power than training does.
     dtype = AUTOCAST_TYPES.get(loop.job.case.precision, torch.float32)
     methods = matmuls(torch.randn(size, size, dtype=dtype, device=device)).values()
-    gemm_s = seconds * (1 - _MEMORY_SHARE - on_gpu * (2 * _COPY_SHARE + _TURNS_SHARE))
-    best = max(meter.rate_with_all(each, gemm_s / len(methods)) for each in methods)
-    meter.report(meter.reading(GEMM, 2 * size**3 * best, size))
-
     source = torch.empty(total // 8, dtype=torch.int64, device=device).random_().view(torch.uint8)
-    rate = meter.rate_with_all(copies(source.clone(), source, piece), _MEMORY_SHARE * seconds)
-    meter.report(meter.reading(MEMORY_BANDWIDTH, 2 * piece * rate, piece))  # it reads and writes
+    copy, gemms, copied = copies(source.clone(), source, piece), list[float](), list[float]()
+    gemm_s, copy_s, rounds = _GEMM_SHARE * seconds, _MEMORY_SHARE * seconds, 1
+    if not on_gpu:
+        gemm_s = copy_s = max(seconds, _CPU_SHORTEST_S) / 2 / (rounds := _CPU_ROUNDS)
+    for _ in range(rounds):
+        gemms += [meter.rate_with_all(each, gemm_s / len(methods)) for each in methods]
+        copied.append(meter.rate_with_all(copy, copy_s))
+    meter.report(meter.reading(GEMM, 2 * size**3 * max(gemms), size))
+    meter.report(meter.reading(MEMORY_BANDWIDTH, 2 * piece * max(copied), piece))  # it reads and writes
     if on_gpu:
         _copy_with_host(loop, meter, source[:_PINNED_BYTES], seconds)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainmark.backends.pytorch.base import PyTorchRank
 from trainmark.worker.loop import CommonLoop
 
-_FEWEST_CALLS = 30
+_FEWEST_CALLS = 5
 # A GPU is given so much work at a time that waiting for it costs nothing.
 _BATCH_S = 0.05
 
