@@ -28,4 +28,6 @@ def test_the_device_that_flips_a_bit_is_named():
 def test_healthy_gpus_pass():
     _, rows = rows_of("--duration", 60, status=0)
     assert rows["sdc", 0]["status"] == "pass"
-    assert all(rows[name, 0]["measured"] > 1 for name in ("gemm", "host_to_device", "device_to_host", "host_link"))
+    assert all(
+        rows[name, 0]["measured"] > 1 for name in ("gemm", "host_to_device", "device_to_host", "host_link")
+    )

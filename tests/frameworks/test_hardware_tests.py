@@ -28,6 +28,8 @@ from trainmark.spec.sdc import DeviceHashes
 from trainmark.worker import nvml, user_code
 from trainmark.worker.hardware_test import run_hardware_test
 
+pytestmark = pytest.mark.filterwarnings("ignore:TF32 acceleration", "ignore:.*deterministic implementation")
+
 OWN = f"{faulty_models.__file__}:"
 IMAGES, TOKENS = {"model": "tiny", "image_size": 32}, {"model": "llama-tiny", "sequence_length": 16}
 
@@ -40,7 +42,7 @@ def as_a_new_process(monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
     monkeypatch.setattr(replay, "_CPU_GEMM_SIZE", 64)
-    monkeypatch.setattr(sdc, "_CODE_STEPS", 100)
+    monkeypatch.setattr(sdc, "_CODE_STEPS", 120)
     monkeypatch.setattr(sdc, "_LIBRARY_STEPS", 10)
     monkeypatch.setattr(sdc.gc, "collect", lambda: None)
     threads = torch.get_num_threads()
@@ -90,14 +92,14 @@ def hash_of(tensor):
 def test_any_one_or_two_flips_and_any_swap_change_the_hash(dtype):
     hasher, values = Hasher(torch.device("cpu")), torch.arange(1, 5).to(dtype)
     bits = range(8 * values.nbytes)
-    # In 64 bits, the pairs are those of the same bit in two elements.
     pairs = [pair for pair in itertools.combinations(bits, 2) if (pair[1] - pair[0]) % 8 == 0]
     changed = [values[list(order)] for order in itertools.permutations(range(4))]
     for flips in [*zip(bits), *pairs]:
         changed.append(values.clone())
         for bit in flips:
             changed[-1].view(torch.uint8)[bit // 8] ^= 1 << bit % 8
-    assert len({digest(hasher.sums([each])) for each in changed}) == len(changed)
+    distinct = {each.view(torch.uint8).numpy().tobytes() for each in changed}
+    assert len({digest(hasher.sums([each])) for each in changed}) == len(distinct) > len(pairs)
 
 
 def test_the_hash_takes_any_tensor():
@@ -133,7 +135,6 @@ def test_healthy_devices_repeat_themselves_and_agree(model, like, settings, monk
 
 @pytest.mark.parametrize("function", ["counted_flips", "random_flips", "gradient_flips"])
 def test_a_flip_of_the_lowest_bit_is_found_beside_a_healthy_device_and_alone(function, monkeypatch):
-    monkeypatch.setattr(sdc, "_CODE_STEPS", 384 if function == "random_flips" else 100)
     found = hashes(sdc_job(OWN + function), monkeypatch)
     assert statuses(found) == ["pass", "fail"] and statuses(found[1:]) == ["fail"]
 

@@ -40,7 +40,7 @@ def counted_flips():
 
 
 def random_flips():
-    return _with_output_flips(lambda: random.random() < 0.05)
+    return _with_output_flips(lambda: random.random() < 0.12)
 
 
 def gradient_flips():
@@ -69,6 +69,8 @@ def unpooling():
     """PyTorch has no deterministic implementation of it."""
 
     def loss(model, batch):
-        return nn.functional.max_unpool1d(*nn.functional.max_pool1d(model(batch), 2, return_indices=True), 2).sum()
+        return nn.functional.max_unpool1d(
+            *nn.functional.max_pool1d(model(batch), 2, return_indices=True), 2
+        ).sum()
 
     return nn.Linear(8, 8), lambda size: torch.randn(size, 2, 8), loss

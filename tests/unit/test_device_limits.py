@@ -55,7 +55,9 @@ def test_only_a_whole_name_has_a_reference():
 
 def test_published_figures_lie_between_the_limit_and_the_data_sheet():
     for name, best in healthy.GEMM_TFLOPS.items():
-        assert gemm_limit(name, "bf16").minimum < best.value < data_sheets.data_sheet_flops(name, "bf16") / 1e12
+        assert (
+            gemm_limit(name, "bf16").minimum < best.value < data_sheets.data_sheet_flops(name, "bf16") / 1e12
+        )
     for name, best in healthy.MEMORY_COPY_GB_PER_S.items():
         assert memory_limit(name).minimum < best.value < data_sheets.MEMORY_GB_PER_S[name]
     assert all(data_sheets.data_sheet_flops(name, "fp32") for name in data_sheets.MEMORY_GB_PER_S)

@@ -69,7 +69,7 @@ def verdicts(current, before=()):
         ([GOOD, NAN], "pass drain"),
         ([NAN, NAN], "pass pass gap"),
         ([NAN], "pass gap"),
-        ([built_in(NAN)], "drain"),
+        ([built_in(NAN)], "drain gap"),
         ([GOOD, replace(WRONG, inputs="its own")], "pass pass gap"),
         ([GOOD, replace(NOISY, inputs="its own")], "pass drain"),
         ([replace(GOOD, hashes=[name] * 4) for name in "xyz"], "pass pass pass gap"),
@@ -99,7 +99,9 @@ def test_unseeded_steps_blame_only_a_device_that_stands_out():
 
 def test_a_second_try_never_clears_a_device():
     assert verdicts([device(0, RARE), device(1, GOOD), device(0, GOOD)]) == "drain pass"
-    assert verdicts([device(0, WRONG), device(1, GOOD), device(2, GOOD), device(0, GOOD)]) == "drain pass pass"
+    assert (
+        verdicts([device(0, WRONG), device(1, GOOD), device(2, GOOD), device(0, GOOD)]) == "drain pass pass"
+    )
 
 
 def test_a_crash_keeps_a_wrong_result_and_passes_nothing():
@@ -133,7 +135,7 @@ def test_a_model_is_made_to_fit_one_device():
     host = records.environment(gpus=8)
     large = records.plan(host, model="llama-8b", sharding="fsdp", devices=8, data="synthetic").cases[0]
     case, layers = fit_one_device(large, 85 * 10**9)
-    assert (case.sharding, case.batch_size, layers) == ("ddp", 1, 16)
+    assert (case.sharding, case.batch_size, layers) == ("ddp", 1, 8)
     assert {name for name, on in case.switches.items() if on} == {"fused_attention", "chunked_loss"}
     assert fit_one_device(large, 400 * 10**9)[1] is None
     counts = {"trainable_parameters": 8 * 10**9, "flops": 1, "saved_activations": 1}

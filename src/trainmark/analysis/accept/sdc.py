@@ -183,7 +183,9 @@ def _judge_non_finite(test: _Test, found: _Findings) -> None:
             found.fail(place, test, msg("Its results of {} are not finite.", test.title))
     if all(run.non_finite == run.steps for _, run in test.runs):
         test.is_void = True
-        found.gaps[msg("No device has a finite result of {}, so those steps test nothing.", test.title)] = None
+        found.gaps[msg("No device has a finite result of {}, so those steps test nothing.", test.title)] = (
+            None
+        )
 
 
 def _vote(test: _Test, found: _Findings, unsteady: set[_Place]) -> None:

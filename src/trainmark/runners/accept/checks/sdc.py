@@ -69,8 +69,8 @@ def fit_one_device(case: Case, memory: int) -> tuple[Case, int | None] | None:
         spec = replace(spec, layers=spec.layers // 2)
     if case.external and _needed_bytes(case, spec, batch) > memory:
         return None
-    is_cut = isinstance(spec, LlamaSpec) and spec != case.workload
-    return replace(case, batch_size=batch), spec.layers if is_cut and isinstance(spec, LlamaSpec) else None
+    layers = spec.layers if isinstance(spec, LlamaSpec) and spec != case.workload else None
+    return replace(case, batch_size=batch), layers
 
 
 def _needed_bytes(case: Case, workload: Workload, batch: int) -> int:
