@@ -32,7 +32,7 @@ def events(step_s: float, rank: int) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=int, default=1000, help="each takes about 2.5 MB of disk")
+    parser.add_argument("--results", type=int, default=1000, help="each takes about 2.8 MB of disk")
     count, generator = parser.parse_args().results, random.Random(0)
     sweep = planned(environment(cores=64, gpus=8), devices=[1, 8], repeats=5)
     with tempfile.TemporaryDirectory() as scratch:

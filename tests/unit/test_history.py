@@ -177,6 +177,13 @@ def test_real_results_of_earlier_releases_skim_to_their_reports_figures(name):
     assert figures == [case.images_per_second for case in trainmark.load(FIXTURES / name).cases]
 
 
+def test_worker_processes_read_the_same(upgraded, monkeypatch):
+    alone = trainmark.history(upgraded).to_dict()
+    monkeypatch.setattr("trainmark.data.parallel._SERIAL_S", 0)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    assert trainmark.history(upgraded).to_dict() == alone
+
+
 def test_skimming_takes_no_more_calls_for_more_steps():
     calls = []
     for steps in (10, 10, 2000):

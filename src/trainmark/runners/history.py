@@ -1,8 +1,10 @@
 """The work of `trainmark history`, and of `history` in Python."""
 
 import contextlib
+import functools
 import json
 import os
+import sys
 from collections.abc import Iterable
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -11,6 +13,7 @@ from trainmark.analysis.history.series import ALLOWABLE, Point, groups_of
 from trainmark.analysis.history.verdict import Gap, Rules, judge
 from trainmark.analysis.summary import outline, summarise
 from trainmark.config import values
+from trainmark.data.parallel import map_cpu_bound
 from trainmark.interop.log_analysis.cases import gather
 from trainmark.interop.log_analysis.runs import LogOptions
 from trainmark.interop.sources import find_sources, nothing_usable, read_log_file
@@ -70,7 +73,7 @@ def _time(text: str) -> datetime | None:
 
 def read_history(paths: list[Path], rules: Rules, options: LogOptions | None = None) -> History:
     folders, logs, passed_over = _find(paths)
-    readings = {str(folder): _read_folder(folder, skim=True) for folder in folders}
+    readings = _read_folders(folders, skim=True)
     of_logs = _read_logs(logs, options or LogOptions())
 
     def is_wanted(started: datetime | None) -> bool:
@@ -85,8 +88,9 @@ def read_history(paths: list[Path], rules: Rules, options: LogOptions | None = N
     latest = (
         [group.points[-1].folder for group in groups_of(points(), rules.by, rules.allowed)] if newest else []
     )
-    for folder in readings.keys() & {*list(newest)[:_READ_WHOLE], *latest}:
-        readings[folder] = _read_folder(Path(folder), skim=False)
+    readings |= _read_folders(
+        [*map(Path, readings.keys() & {*list(newest)[:_READ_WHOLE], *latest})], skim=False
+    )
     gaps = [gap for _, found in (*readings.values(), of_logs) for gap in found if is_wanted(gap.started)]
     gaps += map(Gap, passed_over)
     if not points():
@@ -109,6 +113,12 @@ def _find(paths: Iterable[Path]) -> tuple[list[Path], list[Path], list[Unread]]:
         else:
             folders.append(path)
     return folders, files, unread
+
+
+def _read_folders(folders: list[Path], skim: bool) -> dict[str, _Reading]:
+    read = functools.partial(_read_folder, skim=skim)
+    found = map_cpu_bound(read, folders) if sys.platform == "linux" else map(read, folders)
+    return dict(zip(map(str, folders), found, strict=True))
 
 
 def _read_folder(folder: Path, skim: bool) -> _Reading:
