@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench check test lint peers frameworks open-mpi-5 kubernetes
+.PHONY: bench check test lint peers frameworks open-mpi-5 kubernetes actionlint
 
 # Pass flags as in: make bench ARGS="--devices 1,2"
 bench: .venv/installed
@@ -41,6 +41,11 @@ kubernetes: | $(BIN)/pip
 	test -x .venv/kubernetes/bin/kube-apiserver || \
 	    micromamba create --yes --quiet --prefix $(CURDIR)/.venv/kubernetes --channel conda-forge \
 	    kubernetes-server=1.34 kubernetes-client=1.34 etcd
+
+# It checks the workflow in docs/nightly.md.
+actionlint: | $(BIN)/pip
+	test -x .venv/actionlint/bin/actionlint || \
+	    micromamba create --yes --quiet --prefix $(CURDIR)/.venv/actionlint --channel conda-forge actionlint
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("trainmark needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
