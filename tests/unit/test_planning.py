@@ -108,7 +108,7 @@ def test_a_printed_command_keeps_a_path_as_text():
         ({}, {"batch_size": 1, "image_size": 32}, "BatchNorm"),
         ({}, {"memory_budget": 10**12}, "could take this host down"),
         ({}, {"min_efficiency": 0.9}, "--devices 1,2"),
-        ({}, {"min_efficiency": 0.9, "devices": [2, 4]}, "--devices 1,2"),
+        ({}, {"min_efficiency": 0.9, "devices": 2, "batch_size": [2, 4]}, "--devices 1,2"),
     ],
 )
 def test_what_cannot_run_is_refused(host, settings, message):

@@ -1,14 +1,18 @@
-"""Finding the one-device case that a speed-up is over, in time that grows with the number of cases."""
+"""Finding the base of a speed-up, in time that grows with the number of cases.
+
+It is the same case on one device, or where there is none, on the smallest topology.
+"""
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from trainmark.analysis.checks import MAX_SPREAD
-from trainmark.results.model import CaseResult, Result
+from trainmark.results.model import CaseResult, Result, ScalingBase
+from trainmark.spec.outcome import OUT_OF_MEMORY
 from trainmark.util.messages import Diagnostic, join, msg
 
 # Noise and caches explain a little over 100 %. Much more shows that the base is another system.
@@ -46,6 +50,20 @@ def scales_with(case: CaseResult, other: CaseResult) -> bool:
     return all(mine[name] == theirs[name] for name in mine.keys() & theirs.keys())
 
 
+def is_base(case: CaseResult) -> bool:
+    """Whether scaling starts from it, so that its own efficiency says nothing."""
+    return case.devices == 1 or bool(case.base and _size(case.base) == _size(case))
+
+
+def _size(case: CaseResult | ScalingBase) -> tuple[int, int]:
+    return case.devices or 0, case.nodes or 1
+
+
+def _fits(case: CaseResult) -> bool:
+    """One that cannot fit is passed over as a base. One that failed, or is still to run, keeps its place."""
+    return bool(case.images_per_second) or case.status != OUT_OF_MEMORY
+
+
 def differ_in_sharding(case: CaseResult, other: CaseResult) -> bool:
     """Of several one-device cases that scale with a case, that with its own sharding is preferred."""
     return case.settings.get("sharding") != other.settings.get("sharding")
@@ -81,7 +99,7 @@ def series_folder(case: CaseResult) -> tuple[str, ...]:
 
 @dataclass
 class _Bases:
-    """One-device cases that nothing but their figures tells apart."""
+    """Bases that nothing but their figures tells apart."""
 
     first: CaseResult
     lowest: float
@@ -90,18 +108,26 @@ class _Bases:
 
 def with_own_speedups(cases: list[CaseResult]) -> list[CaseResult]:
     """Of one result folder. Its cases ran on one system, so their speed-ups need no check."""
-    bases = [case for case in cases if case.devices == 1 and case.images_per_second]
+    keys, kin = families(cases), dict[Hashable, list[CaseResult]]()
+    for case, family in zip(cases, keys, strict=True):
+        kin.setdefault(family, []).append(case)
 
-    def scaled(case: CaseResult) -> CaseResult:
-        fitting = (each for each in bases if scales_with(each, case))
-        base = min(fitting, key=lambda each: differ_in_sharding(case, each), default=None)
-        return _over(case, base) if base and case.images_per_second else case
+    def scaled(case: CaseResult, family: Hashable) -> CaseResult:
+        if not case.images_per_second:
+            return case
+        study = [each for each in kin[family] if scales_with(each, case)]
+        base = min(
+            filter(_fits, study),
+            key=lambda each: (_size(each), not each.images_per_second, differ_in_sharding(case, each)),
+        )
+        is_scaled = base.devices == 1 or any(_size(each) > _size(base) for each in study)
+        return _over(case, base) if base.images_per_second and is_scaled else case
 
-    return list(map(scaled, cases))
+    return list(map(scaled, cases, keys))
 
 
 def merge(results: Iterable[Result]) -> Result:
-    """One result of them all. A case with no speed-up gets one, if any result has it on one device."""
+    """One result of them all. A case with no speed-up gets one, if any result has it on fewer devices."""
     merged = Result([])
     for result in results:
         before = len(merged.cases)
@@ -111,14 +137,41 @@ def merge(results: Iterable[Result]) -> Result:
         merged.cases.extend(result.cases)
         merged.unread.extend(result.unread)
         merged.records.extend(result.records)
-    return replace(merged, cases=_with_speedups(merged.cases))
+    keys = families(merged.cases)
+    cases = _with_speedups(
+        merged.cases, keys, lambda case, _: case.devices == 1, lambda case: case.speedup is None
+    )
+    return replace(merged, cases=_from_smallest(cases, keys))
 
 
-def _with_speedups(cases: list[CaseResult]) -> list[CaseResult]:
-    keys = families(cases)
+def _from_smallest(cases: list[CaseResult], keys: list[Hashable]) -> list[CaseResult]:
+    """For the cases that found no base on one device."""
+
+    def is_unscaled(case: CaseResult) -> bool:
+        return bool(case.devices and case.images_per_second and not case.has_implausible_speedup)
+
+    sizes: dict[Hashable, set[tuple[int, int]]] = {}
+    for case, family in zip(cases, keys, strict=True):
+        if case.devices and _fits(case) and not (case.speedup or case.has_implausible_speedup):
+            sizes.setdefault(family, set()).add(_size(case))
+    smallest = {family: min(own) for family, own in sizes.items() if len(own) > 1}
+    return _with_speedups(
+        cases,
+        keys,
+        lambda case, family: is_unscaled(case) and not case.speedup and _size(case) == smallest.get(family),
+        lambda case: is_unscaled(case) and not case.base_devices,
+    )
+
+
+def _with_speedups(
+    cases: list[CaseResult],
+    keys: list[Hashable],
+    may_be_base: Callable[[CaseResult, Hashable], bool],
+    lacks_base: Callable[[CaseResult], bool],
+) -> list[CaseResult]:
     index: dict[Hashable, dict[Hashable, _Bases]] = {}
     for case, family in zip(cases, keys, strict=True):
-        if case.devices == 1 and _is_timed(case):
+        if may_be_base(case, family) and _is_timed(case):
             throughput, facts = case.images_per_second or 0, frozenset(_known_facts(case).items())
             for scope in _search_scopes(case):
                 bases = index.setdefault((family, scope), {}).setdefault(
@@ -127,7 +180,7 @@ def _with_speedups(cases: list[CaseResult]) -> list[CaseResult]:
                 bases.lowest, bases.highest = min(bases.lowest, throughput), max(bases.highest, throughput)
 
     def fitting(case: CaseResult, family: Hashable) -> list[_Bases]:
-        if (case.devices or 1) == 1 or not _is_timed(case) or case.speedup is not None:
+        if not (case.devices and _is_timed(case) and lacks_base(case)) or may_be_base(case, family):
             return []
         for scope in _search_scopes(case):
             near = index.get((family, scope), {}).values()
@@ -147,10 +200,13 @@ def _with_speedups(cases: list[CaseResult]) -> list[CaseResult]:
     for case, base in ((case, bases[0].first) for case, bases in found if bases):
         most[series(case, base)] = max(most.get(series(case, base), 0), _efficiency(case, base))
 
+    used = {id(bases[0].first) for _, bases in found if bases}
+
     def scaled(case: CaseResult, bases: list[_Bases]) -> CaseResult:
         if bases:
             return _checked(case, bases, most[series(case, bases[0].first)])
-        return _over(case, case) if case.devices == 1 and case.speedup is None and _is_timed(case) else case
+        is_own_base = (case.devices == 1 or id(case) in used) and lacks_base(case) and _is_timed(case)
+        return _over(case, case) if is_own_base else case
 
     return list(itertools.starmap(scaled, found))
 
@@ -175,9 +231,13 @@ def _search_scopes(case: CaseResult) -> Iterator[Hashable]:
 
 def _over(case: CaseResult, base: CaseResult) -> CaseResult:
     throughput, base_throughput = case.images_per_second, base.images_per_second
+    if base.devices != 1:
+        assert base.devices and base_throughput
+        return replace(case, base=ScalingBase(base.nodes, base.devices, base_throughput))
     time, base_time = case.time_to_target_s, base.time_to_target_s
     return replace(
         case,
+        base=None,
         speedup=throughput / base_throughput if throughput and base_throughput else None,
         time_to_target_speedup=base_time / time
         if time and base_time and case.target == base.target
@@ -187,7 +247,7 @@ def _over(case: CaseResult, base: CaseResult) -> CaseResult:
 
 def _efficiency(case: CaseResult, base: CaseResult) -> float:
     scaled = _over(case, base)
-    return (scaled.speedup or scaled.time_to_target_speedup or 0) / (case.devices or 1)
+    return scaled.efficiency or (scaled.time_to_target_speedup or 0) / (case.devices or 1)
 
 
 def _checked(case: CaseResult, fitting: list[_Bases], most: float) -> CaseResult:
@@ -202,7 +262,7 @@ def _checked(case: CaseResult, fitting: list[_Bases], most: float) -> CaseResult
         )
         if efficiency != most:
             cause = msg("{} Another size of its series has that efficiency.", cause)
-        warning = Diagnostic("implausible_speedup", cause, "Measure one device on the same hosts.")
+        warning = Diagnostic("implausible_speedup", cause, _measure_base(base))
         return replace(case, has_implausible_speedup=True, warnings=[*case.warnings, warning])
     warnings = [*_unlike_hosts(case, base), *_unconfirmed_base(case, base, fitting, efficiency)]
     return replace(_over(case, base), base_folder=series_folder(base), warnings=case.warnings + warnings)
@@ -219,7 +279,13 @@ def _unlike_hosts(case: CaseResult, base: CaseResult) -> list[Diagnostic]:
     if not unlike:
         return []
     cause = msg("Its speed-up is over a run whose environment differs in: {}.", ", ".join(unlike))
-    return [Diagnostic("unlike_hosts", cause, "Measure one device on the same hosts.")]
+    return [Diagnostic("unlike_hosts", cause, _measure_base(base))]
+
+
+def _measure_base(base: CaseResult) -> str:
+    if base.devices == 1:
+        return msg("Measure one device on the same hosts.")
+    return msg("Measure the smallest topology on the same hosts.")
 
 
 def _unconfirmed_base(
@@ -234,12 +300,11 @@ def _unconfirmed_base(
         causes.append(msg("Its speed-up is over a run in another folder, and neither names its device."))
     lowest, highest = min(each.lowest for each in fitting), max(each.highest for each in fitting)
     if base.images_per_second and 0 < (1 + MAX_SPREAD) * lowest < highest:
+        figures = base.unit.describe(base.images_per_second), *map(base.unit.format, (lowest, highest))
         causes.append(
-            msg(
-                "Its base ran at {}, and the one-device cases that fit it range from {} to {}.",
-                base.unit.describe(base.images_per_second),
-                *map(base.unit.format, (lowest, highest)),
-            )
+            msg("Its base ran at {}, and the one-device cases that fit it range from {} to {}.", *figures)
+            if base.devices == 1
+            else msg("Its base ran at {}, and the cases of that size range from {} to {}.", *figures)
         )
     if efficiency > MAX_USUAL_EFFICIENCY:
         causes.append(msg("An efficiency of {:.0%} is more than the devices explain.", efficiency))

@@ -231,10 +231,17 @@ def _refuse_unused_settings(plan: Plan, given: set[str]) -> None:
     if "decoder" in given and used and loaders.SHARED not in used:
         raise UsageError("--decoder applies only to --loader trainmark. Remove it.")
     judged = [case for case, goal in zip(plan.cases, plan.goals, strict=True) if goal.min_efficiency]
-    scaled = [case for case in judged if case.devices > 1]
-    bases = {case.scaling_key() for case in plan.cases if case.devices == 1}
-    if judged and not (scaled and all(case.scaling_key() in bases for case in scaled)):
+    if judged and not _have_bases(judged, plan.cases):
         raise UsageError(
-            "--min-efficiency compares several devices with one. Give both, as in --devices 1,2 "
-            "or --topology 1n1g,2n8g."
+            "--min-efficiency compares a topology with a smaller one. Give both, as in --devices 1,2 "
+            "or --topology 1n8g,4n8g."
         )
+
+
+def _have_bases(judged: list[Case], cases: list[Case]) -> bool:
+    """Whether some of them have a smaller case to scale from, and the others are such bases."""
+    studies: dict[Hashable, set[tuple[int, int]]] = {}
+    for case in cases:
+        studies.setdefault(case.scaling_key(), set()).add((case.devices, case.nodes))
+    sizes = [((case.devices, case.nodes), studies[case.scaling_key()]) for case in judged if case.devices > 1]
+    return any(own > min(study) for own, study in sizes) and all(len(study) > 1 for _, study in sizes)

@@ -1,9 +1,10 @@
 """What a page says first: its verdict, its best figures, and its warnings."""
 
+from trainmark.analysis.scaling import is_base
 from trainmark.report.naming import Row, cases_having
 from trainmark.report.pages.blocks import Block, Headline, Highlight, Note, Notes, listed
 from trainmark.report.pages.words import Words
-from trainmark.report.tables import describe_time_range, describe_top1_range
+from trainmark.report.tables import base_label, describe_time_range, describe_top1_range
 from trainmark.results.model import CaseResult, Result, RunResult, Verdict
 from trainmark.results.peak import DATA_SHEET
 from trainmark.spec.outcome import OK, REMEDIES
@@ -53,10 +54,12 @@ def _highlights(rows: list[Row], say: Words) -> list[Highlight]:
         row = max(used, key=lambda row: (row.case.mfu_basis == DATA_SHEET, row.case.mfu))
         unit = say("MFU") if row.case.mfu_basis == DATA_SHEET else say("MFU, of the measured GEMM rate")
         highlights.append(Highlight(f"{row.case.mfu:.1%}", unit, row.full_label))
-    if scaled := [row for row in rows if row.case.speedup and (row.case.devices or 1) > 1]:
+    if scaled := [row for row in rows if row.case.efficiency and not is_base(row.case)]:
         row = max(scaled, key=lambda row: (row.case.devices, row.case.images_per_second))
-        unit = say("speed-up, {} of the ideal", f"{row.case.efficiency:.1%}")
-        highlights.append(Highlight(f"{row.case.speedup:.2f}×", unit, row.full_label))
+        unit = say("speed-up, {} of the ideal", share := f"{row.case.efficiency:.1%}")
+        if row.case.base:
+            unit = say("speed-up over {}, {} of the ideal", base_label(row.case, say), share)
+        highlights.append(Highlight(f"{row.case.relative_speedup:.2f}×", unit, row.full_label))
     if trained := [(row.case.time_to_target_s, row) for row in rows if row.case.time_to_target_s]:
         seconds, row = min(trained, key=lambda each: each[0])
         unit = say("to {}% top-1", f"{row.case.target:g}") if row.case.target else say("time to target")
@@ -80,15 +83,20 @@ def _basis(case: CaseResult, runs: int, spread: str, say: Words) -> str:
 
 def acceptance(result: Result, say: Words) -> list[Block]:
     def note(verdict: Verdict) -> Note:
+        case = result.cases[verdict.case_number - 1]
+
         def word(value: float | None) -> str:
             if value is None:
                 return say("no figure")
             if verdict.quantity == "efficiency":
                 return say("{} efficiency", f"{value:.1%}")
-            return say.text(result.cases[verdict.case_number - 1].unit.of_samples.describe(value))
+            return say.text(case.unit.of_samples.describe(value))
 
         subject = say("Case {} passes" if verdict.passed else "Case {} FAILS", verdict.case_number)
-        return Note(subject, say("{}, for a minimum of {}.", word(verdict.measured), word(verdict.minimum)))
+        measured = word(verdict.measured)
+        if verdict.quantity == "efficiency" and case.base:
+            measured = say("{} from {}", measured, base_label(case, say))
+        return Note(subject, say("{}, for a minimum of {}.", measured, word(verdict.minimum)))
 
     return listed(map(note, result.acceptance))
 
