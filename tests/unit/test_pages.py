@@ -305,9 +305,10 @@ def test_a_long_line_is_thinned_and_keeps_its_stall():
 def test_charts_that_cannot_be_made_are_refused(monkeypatch):
     assert "--out FOLDER" in trainmark("report", FIXTURES / "result", "--format", "png", status=2).stderr
     with pytest.raises(UsageError, match="nothing to chart"):
-        formats.pictures(study(case()), "svg", Path("charts"), ENGLISH)
+        formats.pictures(study(case(1)), "svg", Path("charts"), ENGLISH)  # it would have one bar
+    two = study(case(1), case(2, precision="fp16"))
     with pytest.raises(UsageError, match="is a file"):
-        formats.pictures(study(case(1)), "svg", Path(__file__), ENGLISH)
+        formats.pictures(two, "svg", Path(__file__), ENGLISH)
     monkeypatch.setattr(drawing, "chinese_fonts", list)
     with pytest.raises(UsageError, match="Chinese font"):
-        formats.pictures(study(case(1)), "png", Path("charts"), CHINESE)
+        formats.pictures(two, "png", Path("charts"), CHINESE)

@@ -23,6 +23,8 @@ class Column:
     cells: list[str]
     is_text: bool = False  # set left, where figures are set right
     links: list[str] = field(default_factory=list)
+    tones: list[Tone | None] = field(default_factory=list)  # of its cells, whose text must say the same
+    is_main: bool = False  # its figures stand out
 
     @classmethod
     def of(cls, title: str, figures: Iterable[T | None], form: Callable[[T], str] = str) -> Self:
@@ -33,6 +35,7 @@ class Column:
 class Table:
     columns: list[Column]
     folded_title: str | None = None  # a page shows only this, until it is asked for the table
+    is_grid: bool = False  # a heat map: names, and then short cells. It stays a table on a phone
 
     @staticmethod
     def of_known(columns: list[Column], folded_title: str | None = None) -> "Table":
@@ -63,6 +66,22 @@ class Command:
 
 
 @dataclass(frozen=True)
+class Heading:
+    """Within a section."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Form:
+    """To fill in by hand: room for notes, and then each party's blank lines."""
+
+    notes_title: str
+    parties: list[str]
+    blanks: list[str]
+
+
+@dataclass(frozen=True)
 class Chart:
     name: str  # of its file
     title: str
@@ -71,7 +90,7 @@ class Chart:
     draw: Callable[["FigureBase"], None]
 
 
-Block = str | Table | Facts | Notes | Command | Chart  # a string is a paragraph
+Block = str | Table | Facts | Notes | Command | Heading | Form | Chart  # a string is a paragraph
 
 
 def listed(notes: Iterable[Note]) -> list[Block]:

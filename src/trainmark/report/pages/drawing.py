@@ -44,6 +44,7 @@ COLOURS = {
 LIGHT = {name: light for name, (light, _) in COLOURS.items()}
 
 _WIDTH_IN = 10.0
+NARROW_IN = 4.0  # on a phone, its text is then 11 px high
 _TITLE_IN = 0.35
 _DPI = 160
 _MAX_PIXELS = 30_000  # of a side
@@ -94,13 +95,13 @@ def chinese_fonts() -> list[str]:
 
 
 @contextlib.contextmanager
-def _figure(height_in: float, salt: str) -> Iterator[Figure]:
+def _figure(height_in: float, salt: str, width_in: float = _WIDTH_IN) -> Iterator[Figure]:
     """The user's own matplotlibrc has no say. `salt` keeps an SVG's ids apart, and the same in each run."""
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     own = {"font.family": ["DejaVu Sans", *chinese_fonts()[:1], "sans-serif"], "svg.hashsalt": salt}
     with matplotlib.style.context(["default", _STYLE | own]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # whoever shows an SVG has fonts of their own
-        yield Figure((_WIDTH_IN, height_in), layout="constrained")
+        yield Figure((width_in, height_in), layout="constrained")
 
 
 def picture(charts: list[Chart], form: str) -> bytes:
@@ -116,16 +117,15 @@ def picture(charts: list[Chart], form: str) -> bytes:
     return content.getvalue()
 
 
-def inline_svg(chart: Chart) -> str:
-    """An element that takes its colours and its font from the page."""
-    content = io.BytesIO()
-    with _figure(chart.height_in, chart.name) as figure:
+def inline_svg(chart: Chart, is_narrow: bool = False) -> str:
+    """An element that takes its colours and its font from the page. A phone shows the narrow one."""
+    content, kind = io.BytesIO(), "narrow" if is_narrow else "wide"
+    with _figure(chart.height_in, f"{chart.name} {kind}", NARROW_IN if is_narrow else _WIDTH_IN) as figure:
         chart.draw(figure)
         figure.savefig(content, format="svg", transparent=True)
     drawn = ElementTree.fromstring(content.getvalue())
-    root = ElementTree.Element(
-        "svg", {"viewBox": drawn.attrib["viewBox"], "role": "img", "aria-label": printable(chart.title)}
-    )
+    attributes = {"class": kind, "role": "img", "aria-label": printable(chart.title)}
+    root = ElementTree.Element("svg", attributes, viewBox=drawn.attrib["viewBox"])
     # Its metadata has addresses, and its style sheet would apply to the whole page.
     root.extend(
         each for each in drawn if each.find(f"{{{_SVG}}}style") is None and "metadata" not in each.tag

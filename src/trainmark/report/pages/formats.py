@@ -80,7 +80,10 @@ def pictures(result: Result, form: str, out: Path, options: PageOptions) -> dict
     from trainmark.report.pages import drawing
 
     if not (drawn := _charts(result, Words(options.language))):
-        raise UsageError("There is nothing to chart, since no run has a figure. --format markdown says why.")
+        raise UsageError(
+            "There is nothing to chart: no run has step times, and no cases can be compared. "
+            "--format markdown shows what there is."
+        )
     if form == "png" and options.language == "zh" and not drawing.chinese_fonts():
         raise UsageError(
             "A PNG in Chinese needs a Chinese font. Install one, such as fonts-noto-cjk, or use --format svg."

@@ -2,7 +2,7 @@
 
 import re
 
-from trainmark.report.pages.blocks import Block, Column, Command, Facts, Notes, Page, Table
+from trainmark.report.pages.blocks import Block, Column, Command, Facts, Form, Heading, Notes, Page, Table
 from trainmark.util.units import printable
 
 # An underscore within a word is no emphasis.
@@ -43,6 +43,14 @@ def _block(block: Block) -> str:
         case Command(text):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
             return f"{fence}sh\n{printable(text)}\n{fence}"
+        case Heading(text):
+            return f"### {escaped(text)}"
+        case Form(notes_title, parties, blanks):
+            columns = [
+                Column("", blanks, True),
+                *(Column(each, [""] * len(blanks), True) for each in parties),
+            ]
+            return f"**{escaped(notes_title)}**\n\n{_block(Table(columns))}"
         case Table(columns, folded_title):
             lines = "\n".join(f"| {' | '.join(line)} |" for line in zip(*map(_column, columns), strict=True))
             return f"### {escaped(folded_title)}\n\n{lines}" if folded_title else lines

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from trainmark.report.naming import Row, devices_label
-from trainmark.report.pages.axes import DASHED, PLAIN_NUMBERS, add_legend, label, legend_height_in
+from trainmark.report.pages.axes import DASHED, PLAIN_NUMBERS, add_legend, label, legend_height_in, panel_grid
 from trainmark.report.pages.blocks import Chart
 from trainmark.report.pages.drawing import LIGHT, series_colour
 from trainmark.report.pages.words import Words
@@ -48,10 +48,8 @@ def thinned(x: Sequence[float], y: Sequence[float | None], keep_extremes: bool) 
 def _panels(figure: FigureBase, rows: list[Row], say: Words) -> Iterator[tuple[Axes, Row]]:
     """For step times: a titled panel for each case that there is room for."""
     shown = rows[:MAX_PANELS]
-    down = math.ceil(len(shown) / _PANELS_ACROSS)
-    grid = figure.add_gridspec(down, math.ceil(len(shown) / down))
-    for index, row in enumerate(shown):
-        axes = figure.add_subplot(grid[index], ylabel=say("ms per step"))
+    for axes, row in zip(panel_grid(figure, len(shown), _PANELS_ACROSS, _PANEL_IN), shown, strict=True):
+        axes.set_ylabel(say("ms per step"))
         subject = f"{say('Case {}', row.number)} · {devices_label(row.case, say)}"
         axes.set_title(f"{subject}\n{label(row.label, _TITLE_WIDTH)}", fontsize=8.5)
         axes.yaxis.set_major_locator(MaxNLocator(4))
@@ -173,7 +171,7 @@ def training(all_rows: list[Row], say: Words) -> list[Chart]:
     labels = [f"{row.full_label} ({row.number})" for row in rows]
 
     def draw(figure: FigureBase) -> None:
-        for axes, kind in zip(figure.subplots(1, len(kinds), squeeze=False).flat, kinds, strict=True):
+        for axes, kind in zip(panel_grid(figure, len(kinds), 2, 1.6), kinds, strict=True):
             for index, runs in enumerate(curves):
                 colour = series_colour(index)
                 for x, y in (each[kind] for each in runs):

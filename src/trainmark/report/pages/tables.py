@@ -1,6 +1,7 @@
 """A page's tables of figures. Each function gives no blocks where it has nothing to show."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from trainmark.analysis.cost import Pricing, cost_of
@@ -33,7 +34,13 @@ def throughput(rows: list[Row], say: Words) -> list[Block]:
     )
     cases = [row.case for row in rows]
     mfu = [say("MFU is the model's FLOP/s ÷ the devices' peak.")] if any(case.mfu for case in cases) else []
-    return [case_table(rows, ["software"], THROUGHPUT, say), *mfu_note(cases, say), " ".join([method, *mfu])]
+    unit = comparable(case.unit for case in cases)[0]
+    table = _with_main(case_table(rows, ["software"], THROUGHPUT, say), say.text(total_title(unit)))
+    return [table, *mfu_note(cases, say), " ".join([method, *mfu])]
+
+
+def _with_main(table: Table, *titles: str) -> Table:
+    return Table([replace(each, is_main=each.title in titles) for each in table.columns])
 
 
 def own_figures(all_rows: list[Row], say: Words) -> list[Block]:
@@ -59,7 +66,8 @@ def own_figures(all_rows: list[Row], say: Words) -> list[Block]:
 
 def training(all_rows: list[Row], say: Words) -> list[Block]:
     rows = [row for row in all_rows if row.case.best_top1 is not None]
-    return [case_table(rows, ["software"], TRAINING, say)] if rows else []
+    titles = say("best top-1"), say("median best top-1")
+    return [_with_main(case_table(rows, ["software"], TRAINING, say), *titles)] if rows else []
 
 
 def runs(rows: list[Row], say: Words) -> list[Block]:

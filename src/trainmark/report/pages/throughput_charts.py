@@ -6,7 +6,16 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
 from trainmark.report.naming import Row, device_count
-from trainmark.report.pages.axes import DASHED, add_legend, draw_bars, label, legend_height_in, set_log_log
+from trainmark.report.pages.axes import (
+    DASHED,
+    add_legend,
+    draw_bars,
+    is_narrow,
+    label,
+    legend_height_in,
+    panel_grid,
+    set_log_log,
+)
 from trainmark.report.pages.blocks import Chart
 from trainmark.report.pages.drawing import LIGHT, series_colour
 from trainmark.report.pages.words import Words
@@ -58,11 +67,13 @@ def scaling(rows: list[Row], say: Words) -> list[Chart]:
     if not (series := _series(rows)):
         return []
     counts = sorted({_devices(row) for each in series for row in each})
-    based = [each for each in series if all(row.case.speedup for row in each)]
+    # One axis has one base.
+    base = min((row.case.base_devices for each in series for row in each if row.case.base_devices), default=1)
+    based = [each for each in series if all(row.case.base_devices == base for row in each)]
     labels = [*(each[-1].label for each in series), say("ideal scaling")]
 
     def draw(figure: FigureBase) -> None:
-        throughput_axes, *speedup_axes = figure.subplots(1, 2 if based else 1, squeeze=False).flat
+        throughput_axes, *speedup_axes = panel_grid(figure, 2 if based else 1, 2, 1.6)
         handles = _draw_throughputs(throughput_axes, series, counts, say)
         for axes in speedup_axes:
             _draw_speedups(axes, based, counts, say)
@@ -96,18 +107,20 @@ def _draw_throughputs(axes: Axes, series: list[list[Row]], counts: list[int], sa
 
 
 def _draw_speedups(axes: Axes, series: list[list[Row]], counts: list[int], say: Words) -> None:
-    axes.plot([1, counts[-1]], [1, counts[-1]], color=LIGHT["muted"], **DASHED)
+    base = series[0][0].case.base_devices or 1
+    axes.plot([base, counts[-1]], [1, counts[-1] / base], color=LIGHT["muted"], **DASHED)
     for each in series:
-        _plot_points(axes, each, [(row.case.speedup or 0) / _statistics(row).median for row in each])
+        _plot_points(axes, each, [(row.case.relative_speedup or 0) / _statistics(row).median for row in each])
     for row in series[0] if len(series) == 1 else []:
-        if _devices(row) > max(1, counts[-1] / 10):
-            _annotate(axes, row, row.case.speedup or 0, f"{row.case.speedup:.2f}×")
-    ticks = counts[:1]
+        if _devices(row) > max(base, counts[-1] / 10):
+            _annotate(axes, row, row.case.relative_speedup or 0, f"{row.case.relative_speedup:.2f}×")
+    ticks, gap = counts[:1], _TICK_GAP * (1.6 if is_narrow(axes.figure) else 1)
     for count in counts[1:]:
-        ticks += [count] if count - ticks[-1] > _TICK_GAP * counts[-1] else []
+        ticks += [count] if count - ticks[-1] > gap * counts[-1] else []
     axes.set_xticks(ticks)
     axes.margins(x=0.12)
-    axes.set(xlabel=say("devices"), ylabel=say("speed-up"), ylim=(0, None))
+    title = say("speed-up") if base == 1 else say("speed-up over {:,} devices", base)
+    axes.set(xlabel=say("devices"), ylabel=title, ylim=(0, None))
     axes.set_xlim(left=max(0, axes.get_xlim()[0]))
 
 
@@ -121,9 +134,7 @@ def side_by_side(rows: list[Row], say: Words) -> list[Chart]:
     for row in measured:
         key = device_count(row.case, say), say.text(total_title(row.case.unit))
         groups.setdefault(key, []).append(row)
-    # A lone bar compares nothing, if the scaling chart has its case.
-    scaled = {row.number for each in _series(rows) for row in each}
-    groups = {key: group for key, group in groups.items() if group[1:] or group[0].number not in scaled}
+    groups = {key: group for key, group in groups.items() if group[1:]}  # a lone bar compares nothing
     if not groups:
         return []
     heights = [
