@@ -125,6 +125,12 @@ def test_a_lost_host_fails_and_the_others_start_the_spoilt_check_again():
     assert [row.conditions for row in verdict.checks if row.name == "efficiency"] == ["3 hosts"]
 
 
+def test_a_host_that_is_lost_in_the_last_check_fails():
+    fleet = Simulation()
+    fleet.before = lambda *_: len(fleet.calls) == 5 and setattr(fleet.hosts["node3"], "error", "it is gone")
+    assert fleet.accept().drain == ["node3"] and len(fleet.calls) == 5
+
+
 def interrupt_at(name):
     def before(check, hosts):
         if check == name:

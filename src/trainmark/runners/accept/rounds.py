@@ -115,8 +115,8 @@ class Round:
         while hosts:
             began = time.monotonic()
             found = replace(measure(hosts), hosts=hosts, is_retry=is_retry, seconds=time.monotonic() - began)
-            spoilt = self._note_lost_hosts(check) if check.runs_ranks else set()
-            if not spoilt.intersection(hosts):
+            spoilt = self._note_lost_hosts(check)
+            if not (check.runs_ranks and spoilt.intersection(hosts)):
                 self._add(check, found)
                 return
             # What a lost host spoilt starts again without it. Wrong results are kept, and figures are not.
