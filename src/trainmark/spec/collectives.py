@@ -1,13 +1,15 @@
-"""The collectives of a case's step, and the messages with which a diagnosis times each alone."""
+"""The collectives of a case's step, and the messages with which a diagnosis or `accept` times each alone."""
 
 import statistics
 from dataclasses import dataclass
 
-from trainmark.spec.job import REDUCE_GRADIENTS, Case
+from trainmark.spec.job import ALL_REDUCE, REDUCE_GRADIENTS, Case
 
 # Each also is the purpose of the job that times it, as `REDUCE_GRADIENTS` is the all-reduce's.
 ALL_GATHER, REDUCE_SCATTER = "all_gather", "reduce_scatter"
 TITLES = {ALL_GATHER: "all-gather", REDUCE_SCATTER: "reduce-scatter", REDUCE_GRADIENTS: "all-reduce"}
+ALL_TO_ALL = "all_to_all"
+SWEPT = (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL)
 
 # A longer message reaches no more bandwidth, and only takes memory.
 _LONGEST_ON_ACCELERATOR, _LONGEST_ON_CPU = 2**28, 2**26
@@ -27,9 +29,39 @@ class Collective:
 
     @property
     def bus_bytes(self) -> float:
-        """What the message sends over each rank's link, as nccl-tests counts it."""
-        passes = 2 if self.purpose == REDUCE_GRADIENTS else 1
-        return self.message_bytes * passes * (self.ranks - 1) / self.ranks
+        return bus_bytes(self.purpose, self.message_bytes, self.ranks)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What the ranks of `accept` are asked: each collective, over sizes that end with `judged_bytes`."""
+
+    collectives: list[str]
+    judged_bytes: int
+    seconds: float  # for all repetitions together
+    longest_s: float  # it stops before a size at which one call would take longer
+    forces_ring: bool = False
+
+    @property
+    def sizes(self) -> list[int]:
+        """From 1 KiB, each four times the last."""
+        return [size for shift in range(40, -1, -2) if (size := self.judged_bytes >> shift) >= 2**10]
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    collective: str
+    asked_bytes: int
+    message_bytes: int  # rounded down, so that the ranks have equal parts
+    seconds: float  # of the slowest rank
+    is_right: bool  # on all ranks
+    wrong_values: int  # on this one
+
+
+def bus_bytes(collective: str, message_bytes: int, ranks: int) -> float:
+    """What a whole message sends over each rank's link, as nccl-tests counts it."""
+    passes = 2 if collective in (ALL_REDUCE, REDUCE_GRADIENTS) else 1
+    return message_bytes * passes * (ranks - 1) / ranks
 
 
 def collectives_of(case: Case) -> dict[str, Collective]:

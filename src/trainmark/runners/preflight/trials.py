@@ -2,31 +2,28 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmark.analysis import throughput
-from trainmark.analysis.diagnosis.stages import ring_factor
+from trainmark.analysis.links import LINK_TOLERANCE, NO_PARTNER, SLOW_HOST, Links, pair_rounds
 from trainmark.analysis.stragglers import HostSpeed, find_stragglers, slow_hosts_and_devices
 from trainmark.config.settings import Settings
 from trainmark.launch.cluster.agents import ask_all
-from trainmark.launch.cluster.connectivity import Edge, both_ways, locate_faults, measure_streams, ring_rounds
-from trainmark.launch.supervisor import run_side_by_side
+from trainmark.launch.cluster.connectivity import Edge, NetworkFault, both_ways, ring_rounds
 from trainmark.plan.host_data import HostData
-from trainmark.plan.hosts import Hosts
-from trainmark.plan.jobs import make_job
-from trainmark.plan.planning import Plan, plan_on, require_room
+from trainmark.plan.planning import Plan, require_room
 from trainmark.plan.preflight.survey import Survey
 from trainmark.plan.runtimes import Runtimes
-from trainmark.results.reading import OUTCOME_FILE, read_run
 from trainmark.results.record import RunRecord
+from trainmark.runners.preflight.host_jobs import SYNTHETIC_DATA, HostJobs
+from trainmark.runners.preflight.streams import time_streams
 from trainmark.spec.cluster import ClusterRecord, HostDiagnostic, Transport
+from trainmark.spec.collectives import bus_bytes
 from trainmark.spec.dataset import DataSet
-from trainmark.spec.job import ALL_REDUCE, JOB_FILE, MEASURE, Job
-from trainmark.spec.outcome import INTERRUPTED
+from trainmark.spec.job import ALL_REDUCE, MEASURE
 from trainmark.spec.tuning import FAST_PATHS
-from trainmark.util.files import write_record
 from trainmark.util.output import print_note
 from trainmark.util.units import format_bits
 from trainmark.workloads.external import ExternalModel
@@ -34,11 +31,9 @@ from trainmark.workloads.registry import REFERENCE_WORKLOAD
 
 GRADIENT_BYTES = 4 * REFERENCE_WORKLOAD.parameter_count()
 TOLERANCE = 0.15
-# One TCP stream's bandwidth varies with the cores that carry it, and sockets' all-reduce with it.
-LINK_TOLERANCE = 0.6
 CORE_TOLERANCE = 0.4
 _STREAM_S, _SPIN_S = 0.3, 0.5
-_SYNTHETIC = HostData(DataSet("synthetic"))
+Models = dict[tuple[object, ...], ExternalModel]
 # Hosts are compared on the reference path, which needs no check.
 _BENCHMARK = Settings(steps=5, duration=5.0, switches=dict.fromkeys(FAST_PATHS, False))
 _ALL_REDUCE = Settings(model="tiny", image_size=32, batch_size=2, profile="stock", hang_timeout=120.0)
@@ -88,7 +83,7 @@ class Trials:
         """The user's settings override the trial's own."""
         print_note("Training on each host")
         own = _BENCHMARK.without("duration") if given.steps else _BENCHMARK
-        plan = self._plan(own | given, 1, self._held or _SYNTHETIC, models)
+        plan = self._plan(own | given, 1, self._held or SYNTHETIC_DATA, models)
         require_room(plan)
         if not plan.cases[0].family.takes_images:
             self._found.speed_unit = "samples/s"
@@ -120,16 +115,13 @@ class Trials:
 
     def time_streams(self) -> None:
         print_note("Timing TCP between neighbours")
-        hosts = self._survey.hosts
-        addresses = [each.interface.address for each in self._survey.records.values() if each.interface]
-
-        def measure(rounds: list[list[Edge]]) -> dict[Edge, float]:
-            found = measure_streams(hosts, addresses, rounds, _STREAM_S)
-            return {edge: speed or 0.0 for edge, speed in found.items()}
-
-        speeds = measure(both_ways(ring_rounds(self._names)))
-        self._blame_links(speeds, "carries", lambda edge: measure([[edge]])[edge], LINK_TOLERANCE)
-        self._found.streams = [Stream(*edge, speed) for edge, speed in speeds.items()]
+        links, best = Links(LINK_TOLERANCE, is_directed=True), dict[Edge, float]()
+        for edges in pair_rounds(both_ways(ring_rounds(self._names)), [links]):
+            speeds = time_streams(self._survey.cluster, self._survey.records, edges, _STREAM_S)
+            best |= {edge: max(speed, best.get(edge, 0.0)) for edge, speed in speeds.items()}
+            links.add(self._unexplained(speeds))
+        self._blame_links(links, "carries")
+        self._found.streams = [Stream(*edge, speed) for edge, speed in best.items()]
 
     def time_all_reduce(self) -> None:
         plan = self._plan(self._runtimes.requests[0] | _ALL_REDUCE, len(self._names))
@@ -140,56 +132,39 @@ class Trials:
     def time_pairs(self, tolerance: float) -> None:
         print_note("Timing an all-reduce between neighbours")
         plan, pairs = self._plan(self._runtimes.requests[0] | _ALL_REDUCE, 2), dict[Edge, AllReduce]()
-
-        def measure(edges: list[Edge]) -> dict[Edge, float]:
+        links = Links(tolerance)
+        for edges in pair_rounds(ring_rounds(self._names), [links]):
             timed = self._all_reduces(plan, list(map(list, edges)))
             found = {(each.hosts[0], each.hosts[1]): each for each in timed}
             for edge, each in found.items():
                 pairs[edge] = min(pairs.get(edge, each), each, key=lambda one: one.seconds)
-            return {edge: each.bus_bytes_per_second for edge, each in found.items()}
-
-        speeds = {edge: speed for edges in ring_rounds(self._names) for edge, speed in measure(edges).items()}
-        is_rdma = all(each.transport and each.transport.is_rdma for each in pairs.values())
-        tolerance = tolerance if is_rdma else max(tolerance, LINK_TOLERANCE)
-        self._blame_links(speeds, "all-reduces at", lambda edge: measure([edge]).get(edge), tolerance)
+                if not (each.transport and each.transport.is_rdma):
+                    links.tolerance = max(tolerance, LINK_TOLERANCE)
+            links.add(self._unexplained({edge: each.bus_bytes_per_second for edge, each in found.items()}))
+        self._blame_links(links, "all-reduces at")
         self._found.pairs = list(pairs.values())
 
-    def _blame_links(
-        self, speeds: dict[Edge, float], verb: str, again: Callable[[Edge], float | None], tolerance: float
-    ) -> None:
+    def _unexplained(self, speeds: dict[Edge, float]) -> dict[Edge, float]:
         """A slow host has slow links too, and a link is named once."""
         slow = self._slow()
-        fresh = {edge: speeds[edge] for edge in speeds if not any(hosts <= set(edge) for hosts in slow)}
-        edges, usual = find_stragglers(fresh, tolerance, again)
-        speeds |= fresh
-        for found in locate_faults(edges, list(speeds)):
-            worst = min(found.edges, key=speeds.__getitem__)
-            cause = (
-                f"{found.subject} {verb} {format_bits(speeds[worst])} from {worst[0]} to {worst[1]}, "
-                f"against {format_bits(usual)} elsewhere."
-            )
-            remedy = "Check the cable, the switch's port and any rate limit."
-            self._add_error("slow_link", cause, remedy, found.hosts)
+        return {edge: speed for edge, speed in speeds.items() if not any(each <= set(edge) for each in slow)}
+
+    def _blame_links(self, links: Links, verb: str) -> None:
+        """Where the slow end cannot be told, both are named."""
+        standing, named = links.standing(), list[set[str]]()
+        for fault in standing.faults():
+            hosts = [fault.host] if fault.kind == SLOW_HOST else list(fault.edge)
+            if fault.kind != NO_PARTNER and set(hosts) not in named:
+                named.append(set(hosts))
+                cause = (
+                    f"{NetworkFault(hosts, []).subject} {verb} {format_bits(fault.value)} from "
+                    f"{fault.edge[0]} to {fault.edge[1]}, against {format_bits(fault.usual)} elsewhere."
+                )
+                remedy = "Check the cable, the switch's port and any rate limit."
+                self._add_error("slow_link", cause, remedy, hosts)
 
     def _slow(self) -> list[set[str]]:
         return [set(each.hosts) for each in self._found.cluster.findings if each.code.startswith("slow_")]
-
-    def _plan(
-        self,
-        request: Settings,
-        nodes: int,
-        held: HostData = _SYNTHETIC,
-        models: dict[tuple[object, ...], ExternalModel] | None = None,
-    ) -> Plan:
-        request, data = (
-            replace(request.without("topology"), nodes=nodes),
-            {request.data_or_default: held.data},
-        )
-        environment = self._runtimes.environment_for(request)
-        hosts = Hosts(environment, data, self._runtimes.environments, models=models or {})
-        plan = plan_on([request], hosts, is_partial=True)
-        paths = {held.data: held.index_path} if held.index_path else {}
-        return replace(plan, cases=plan.cases[-1:], goals=plan.goals[-1:], index_paths=paths)
 
     def _all_reduces(self, plan: Plan, groups: list[list[str]]) -> list[AllReduce]:
         found = []
@@ -198,27 +173,15 @@ class Trials:
             seconds = throughput.slowest_step_s(run)
             transports = [rank.transport for rank in run.ranks]
             worst = min(transports, key=lambda each: bool(each and each.is_rdma))
-            speed = GRADIENT_BYTES * ring_factor(ranks) / seconds
+            speed = bus_bytes(ALL_REDUCE, GRADIENT_BYTES, ranks) / seconds
             found.append(AllReduce([host.name for host in run.job.hosts], ranks, seconds, speed, worst))
         return found
 
     def _runs(self, plan: Plan, purpose: str, groups: list[list[str]]) -> list[RunRecord]:
         """Those that succeed, side by side."""
-        record, case = self._survey.record, plan.cases[0]
         with tempfile.TemporaryDirectory(prefix="trainmark-") as root:
-            jobs: dict[Path, Job] = {}
-            for number, names in enumerate(groups):
-                cluster = replace(record, hosts=[self._survey.records[name] for name in names])
-                folder = Path(root, str(number))
-                jobs[folder] = make_job(replace(plan, cluster=cluster), 0, purpose, case.batch_size or 1, [])
-                folder.mkdir()
-                write_record(folder / JOB_FILE, jobs[folder])
-            outcomes = run_side_by_side(jobs, self._survey.cluster)
-            for folder, outcome in zip(jobs, outcomes, strict=True):
-                if outcome.code == INTERRUPTED:
-                    raise KeyboardInterrupt
-                write_record(folder / OUTCOME_FILE, outcome)
-            runs = list(map(read_run, jobs))
+            jobs = HostJobs(self._survey, self._runtimes, lambda _: Path(tempfile.mkdtemp(dir=root)))
+            runs = [each.record() for each in jobs.run(plan, purpose, groups)]
             for run, names in zip(runs, groups, strict=True):
                 if not run.succeeded:
                     kept = tempfile.mkdtemp(prefix="trainmark-doctor-")
@@ -226,6 +189,11 @@ class Trials:
                     code, cause = run.outcome.code or "", run.outcome.message or ""
                     self._add_error(code, cause, f"The logs are in {kept}", names)
         return [run for run in runs if run.succeeded]
+
+    def _plan(
+        self, request: Settings, nodes: int, held: HostData = SYNTHETIC_DATA, models: Models | None = None
+    ) -> Plan:
+        return HostJobs(self._survey, self._runtimes, Path, models or {}).plan(request, nodes, held)
 
     def _add_error(self, code: str, cause: str, remedy: str, hosts: list[str]) -> None:
         self._found.cluster.findings.append(HostDiagnostic(code, cause, remedy, hosts, is_error=True))
