@@ -4,10 +4,8 @@ A pair is as slow as its slower end. So one good figure clears both ends, and a 
 it is slow with two partners that are cleared.
 """
 
-import itertools
 import math
 import random
-import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -64,21 +62,21 @@ class Links:
             self.by_end.setdefault(other, []).append((one, value))
 
     def standing(self) -> "Standing":
-        return Standing(self)
+        return Standing(self, 0.5)
 
 
 class Standing:
-    """What the figures so far say."""
+    """What the figures so far say, where the usual speed is that quantile of the ends' best."""
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, quantile: float) -> None:
         self._links, self._tries = links, links.by_end
         self.best = {end: max(value for _, value in tries) for end, tries in self._tries.items()}
         groups = {end: (end.receives, links.models.get(end.host)) for end in self.best}
         alike: dict[object, list[float]] = {}
         for end, value in self.best.items():
             alike.setdefault(groups[end], []).extend([value] if value else [])
-        medians = {group: statistics.median_high(values or [0.0]) for group, values in alike.items()}
-        self._usual = {end: medians[group] for end, group in groups.items()}
+        usual = {group: _quantile(values or [0.0], quantile) for group, values in alike.items()}
+        self._usual = {end: usual[group] for end, group in groups.items()}
         share = 0.0 if links.tolerance is None else 1 - links.tolerance
         self._limits = {
             end: max(share * usual, links.floors.get(end, 0.0), math.ulp(0))
@@ -185,10 +183,24 @@ def pair_rounds(first: Iterable[list[Edge]], metrics: Sequence[Links]) -> Iterat
     shuffle = random.Random(0).shuffle
     for _ in range(MOST_EXTRA_ROUNDS):
         busy: set[str] = set()
-        edges = list(itertools.chain(*(links.standing().pair_up(busy, shuffle) for links in metrics)))
+        # A bad host slows both its neighbours' figures, so a few of them can pull the median down.
+        edges = [edge for links in metrics for edge in Standing(links, 0.75).pair_up(busy, shuffle)]
         if not edges:
             return
         yield edges
+
+
+def far_pairs(names: list[str]) -> list[Edge]:
+    """A round that a ring lacks. It crosses more switches, and shows if every second host is slow."""
+    edges: list[Edge] = []
+    for some in (names[0::2], names[1::2]):
+        edges += zip(some[: len(some) // 2], some[len(some) // 2 :], strict=False)
+    return edges
+
+
+def _quantile(values: list[float], share: float) -> float:
+    """No less than the high median."""
+    return sorted(values)[max(len(values) // 2, int(share * (len(values) - 1)))]
 
 
 def _edge(one: End, other: End) -> Edge:

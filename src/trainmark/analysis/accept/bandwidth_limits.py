@@ -52,7 +52,7 @@ def between_hosts(host: HostRecord, gpu: str, gpus: int, installed_gpus: int, sh
     """Of an all-reduce on GPUs, in GB/s. Where a host has RDMA, that counts whether or not it was used."""
     if not host.facts.rdma.active_ports:
         stream = tcp_stream(host)
-        return stream and Limit(stream.minimum / 8 * share / PAIR_SHARE, _scaled(stream, share / PAIR_SHARE))
+        return stream and Limit(stream.minimum / 8 / 2, msg("half of {}", stream.source))
     known, kinds = INTERCONNECTS.get(gpu), Counter[tuple[str, float]]()
     kinds.update((port.link_layer, port.gigabits) for port in host.facts.rdma.active_ports if port.gigabits)
     if not (known and kinds):
@@ -77,10 +77,6 @@ def attainable(limits: Mapping[str, Limit | None]) -> dict[str, Limit]:
         return {}
     usual = by_minimum[statistics.median_low(limit.minimum for limit in known.values())]
     return {host: limit if limit.minimum <= usual.minimum else usual for host, limit in known.items()}
-
-
-def _scaled(limit: Limit, share: float) -> str:
-    return limit.source if share == 1 else msg("{:.0%} of {}", share, limit.source)
 
 
 def _gigabits(rate: float) -> str:

@@ -5,15 +5,15 @@ from trainmark.runners.accept.check import Check
 from trainmark.runners.accept.checks.pairs import NETWORK, ONE_HOST, PAIRS
 from trainmark.runners.accept.checks.sweeps import (
     MOST_ALL_TO_ALL_RANKS,
+    TITLES,
     UNIT,
     Sweeper,
     format_size,
-    metrics,
     right_results,
 )
 from trainmark.runners.accept.fleet import Fleet, failed_runs, not_tested
-from trainmark.spec.acceptance import Figure, Measurement
-from trainmark.spec.collectives import ALL_TO_ALL
+from trainmark.spec.acceptance import Figure, Measurement, Metric
+from trainmark.spec.collectives import ALL_TO_ALL, SWEPT
 from trainmark.spec.job import ALL_REDUCE
 from trainmark.util.messages import msg
 
@@ -74,7 +74,7 @@ CHECKS: tuple[Check, ...] = (
         msg("Collectives within a host"),
         _measure_each_host,
         "host",
-        metrics("host_", msg("within a host")),
+        tuple(Metric(f"host_{name}", msg("{} within a host", TITLES[name]), UNIT, "host") for name in SWEPT),
         {_HOST_RESULTS: msg("Results of collectives within a host")},
     ),
     NETWORK,
@@ -84,7 +84,7 @@ CHECKS: tuple[Check, ...] = (
         msg("Collectives over all hosts"),
         _measure_all,
         "healthy",
-        metrics("", msg("over all hosts"), of_cluster=True),
+        tuple(Metric(name, msg("{} over all hosts", TITLES[name]), UNIT, "cluster") for name in SWEPT),
         {_ALL_RESULTS: msg("Results of collectives over all hosts")},
         is_in_soak=True,
     ),

@@ -4,36 +4,39 @@ from collections.abc import Iterator, Mapping
 
 from trainmark.analysis.accept.bandwidth_limits import PAIR_SHARE, attainable, tcp_stream
 from trainmark.analysis.accept.link_verdicts import LinkMetric, link_measurement
-from trainmark.analysis.links import LINK_TOLERANCE, pair_rounds
+from trainmark.analysis.links import LINK_TOLERANCE, Edge, far_pairs, pair_rounds
 from trainmark.launch.cluster.connectivity import both_ways, ring_rounds
 from trainmark.runners.accept.check import Check
-from trainmark.runners.accept.checks.sweeps import UNIT, Sweeper, Swept, metrics, right_results
+from trainmark.runners.accept.checks.sweeps import TITLES, UNIT, Sweeper, Swept, right_results
 from trainmark.runners.accept.fleet import Fleet, failed_runs, not_tested
 from trainmark.runners.preflight.streams import time_streams
-from trainmark.spec.acceptance import FAIL, NOT_TESTED, PASS, REFERENCE, Measurement, Metric, Row
+from trainmark.spec.acceptance import FAIL, NOT_TESTED, PASS, QUICK, REFERENCE, Measurement, Metric, Row
 from trainmark.spec.cluster import Transport
 from trainmark.spec.collectives import SWEPT
 from trainmark.spec.job import ALL_REDUCE
-from trainmark.util.messages import Diagnostic, msg
+from trainmark.util.messages import Diagnostic, join, msg
 
 ONE_HOST = msg("It takes two or more hosts.")
 _NETWORK, _SEND, _RECEIVE = "network", "tcp_send", "tcp_receive"
 _PAIRS, _RESULTS, _RDMA = "pairs", "pair_results", "rdma"
 _PAIR_ALL_REDUCE = f"pair_{ALL_REDUCE}"
 _NETWORK_SHARE, _PAIRS_SHARE = 0.02, 0.12
-# A ring of hosts takes at most so many rounds.
-_RING_ROUNDS = 3
 _STREAM_S = (0.3, 3.0)
+
+
+def _first_rounds(hosts: list[str], is_thorough: bool) -> list[list[Edge]]:
+    return ring_rounds(hosts) + ([far_pairs(hosts)] if is_thorough and hosts[3:] else [])
 
 
 def _measure_streams(fleet: Fleet, hosts: list[str]) -> Measurement:
     if not hosts[1:]:
         return Measurement(rows=not_tested(_NETWORK, [None], ONE_HOST))
-    seconds = min(max(fleet.seconds(_NETWORK_SHARE) / _RING_ROUNDS / 2, _STREAM_S[0]), _STREAM_S[1])
+    first = both_ways(_first_rounds(hosts, is_thorough=True))
+    seconds = min(max(fleet.seconds(_NETWORK_SHARE) / len(first), _STREAM_S[0]), _STREAM_S[1])
     references = attainable({host: tcp_stream(fleet.records[host]) for host in hosts})
     conditions = dict.fromkeys(hosts, "1 x TCP")
     metric = LinkMetric((_SEND, _RECEIVE), "Gb/s", conditions, LINK_TOLERANCE, references, fleet.criteria)
-    for edges in pair_rounds(both_ways(ring_rounds(hosts)), [metric.links]):
+    for edges in pair_rounds(first, [metric.links]):
         speeds = time_streams(fleet.cluster, fleet.records, edges, seconds)
         if fleet.alive(hosts) != hosts:  # the runner starts it again
             return Measurement()
@@ -50,7 +53,8 @@ def _measure_streams(fleet: Fleet, hosts: list[str]) -> Measurement:
 def _measure_pairs(fleet: Fleet, hosts: list[str]) -> Measurement:
     if not hosts[1:]:
         return Measurement(rows=not_tested(_PAIRS, [None], ONE_HOST))
-    sweeper = Sweeper(fleet, hosts, 2, fleet.seconds(_PAIRS_SHARE) / _RING_ROUNDS)
+    first = _first_rounds(hosts, is_thorough=fleet.level != QUICK)  # each round is a launch
+    sweeper = Sweeper(fleet, hosts, 2, fleet.seconds(_PAIRS_SHARE) / len(first))
     references, conditions = sweeper.network_limits(PAIR_SHARE), {h: sweeper.conditions(h) for h in hosts}
     # Two hosts share one figure, which cannot be compared with itself.
     tolerance = sweeper.tolerance if hosts[2:] else None
@@ -66,7 +70,7 @@ def _measure_pairs(fleet: Fleet, hosts: list[str]) -> Measurement:
         for name in SWEPT
     }
     sweeps: list[Swept] = []
-    for edges in pair_rounds(ring_rounds(hosts), [each.links for each in judged.values()]):
+    for edges in pair_rounds(first, [each.links for each in judged.values()]):
         # On two hosts, NCCL's other algorithms send less than the bus bandwidth counts.
         new = sweeper.run(list(map(list, edges)), forces_ring=True)
         sweeps += new
@@ -122,14 +126,13 @@ def _add_transports(found: Measurement, transports: Mapping[str, Transport], has
             continue
         complaint = f" ({transport.complaint})" if transport.complaint else ""
         cause = msg("NCCL used sockets, although RDMA ports are active{}.", complaint)
-        remedy = (
-            "docs/containers.md sets RDMA up. If sockets are meant, give min_pair_all_reduce as a criterion."
-        )
-        finding = Diagnostic("no_rdma", cause, remedy)
+        finding = Diagnostic("no_rdma", cause, "docs/containers.md sets RDMA up.")
         if has_criterion:
-            found.warnings.append(Diagnostic("no_rdma", cause, "docs/containers.md sets RDMA up."))
+            found.warnings.append(finding)
         else:
-            found.rows.append(Row(_RDMA, host, None, FAIL, finding.message, drains=False))
+            way_out = msg("If sockets are meant, give min_pair_all_reduce as a criterion.")
+            reason = join(" ", [cause, msg(finding.remedy), way_out])
+            found.rows.append(Row(_RDMA, host, None, FAIL, reason, drains=False))
 
 
 NETWORK = Check(
@@ -147,6 +150,6 @@ PAIRS = Check(
     msg("Collectives between pairs"),
     _measure_pairs,
     "fleet",
-    metrics("pair_", msg("between two hosts")),
+    tuple(Metric(f"pair_{name}", msg("{} between two hosts", TITLES[name]), UNIT, "host") for name in SWEPT),
     {_RESULTS: msg("Results of collectives between pairs"), _RDMA: msg("Use of RDMA")},
 )

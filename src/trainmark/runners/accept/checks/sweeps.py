@@ -9,7 +9,7 @@ from trainmark.analysis.accept import bandwidth_limits
 from trainmark.analysis.links import LINK_TOLERANCE
 from trainmark.runners.accept.fleet import Fleet
 from trainmark.runners.preflight.host_jobs import GroupRun
-from trainmark.spec.acceptance import FAIL, PASS, Curve, Limit, Metric, Row
+from trainmark.spec.acceptance import FAIL, PASS, Curve, Limit, Row
 from trainmark.spec.cluster import Transport, name_some
 from trainmark.spec.collectives import (
     ALL_GATHER,
@@ -41,11 +41,6 @@ _LONGEST_CALL_S = (8.0, 20.0)
 def format_size(count: int) -> str:
     shift, unit = next(each for each in ((30, "GiB"), (20, "MiB"), (10, "KiB"), (0, "B")) if count >> each[0])
     return f"{count / 2**shift:g} {unit}"
-
-
-def metrics(prefix: str, where: str, of_cluster: bool = False) -> tuple[Metric, ...]:
-    of = "cluster" if of_cluster else "host"
-    return tuple(Metric(prefix + name, msg("{}, {}", TITLES[name], where), UNIT, of) for name in SWEPT)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
