@@ -3,6 +3,7 @@
 Usage: collective_ranks.py FOLDER. Each scenario's events go to a folder of its name there.
 """
 
+import functools
 import os
 import sys
 from dataclasses import replace
@@ -24,20 +25,17 @@ from trainmark.worker.loop import CommonLoop
 
 RANKS = 3
 SWEEP = Sweep(list(SWEPT), 2**16, 0.0, 1000.0)
-FUNCTIONS = dict(
-    zip(SWEPT, ("all_reduce", "all_gather_single", "reduce_scatter_single", "all_to_all_single"), strict=True)
-)
+FUNCTIONS = ("all_reduce", "all_gather_single", "reduce_scatter_single", "all_to_all_single")
 
 
 def spoil(patch, change):
-    for name in FUNCTIONS.values():
+    def spoilt(real, result, *arguments):
+        real(result, *arguments)
+        if result.dtype == torch.float32 and len(result) > 1:
+            change(result)
 
-        def spoilt(result, *arguments, real=getattr(distributed, name), **options):
-            real(result, *arguments, **options)
-            if result.dtype == torch.float32 and len(result) > 1:
-                change(result)
-
-        patch.setattr(distributed, name, spoilt)
+    for name in FUNCTIONS:
+        patch.setattr(distributed, name, functools.partial(spoilt, getattr(distributed, name)))
 
 
 def flip_lowest_bit(result):
@@ -46,7 +44,8 @@ def flip_lowest_bit(result):
 
 def pretend_gpu(patch):
     FakeCuda(patch)
-    zeros = torch.zeros
+    zeros, tensor = torch.zeros, torch.tensor
+    patch.setattr(torch, "tensor", lambda values, device: tensor(values))
     patch.setattr(torch, "zeros", lambda *size, device: zeros(*size))
 
 

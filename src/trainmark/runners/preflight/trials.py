@@ -18,12 +18,12 @@ from trainmark.plan.preflight.survey import Survey
 from trainmark.plan.runtimes import Runtimes
 from trainmark.results.record import RunRecord
 from trainmark.runners.preflight.host_jobs import SYNTHETIC_DATA, HostJobs
+from trainmark.runners.preflight.host_training import NO_FAST_PATHS, host_speed, short_window
 from trainmark.runners.preflight.streams import time_streams
 from trainmark.spec.cluster import ClusterRecord, HostDiagnostic, Transport
 from trainmark.spec.collectives import bus_bytes
 from trainmark.spec.dataset import DataSet
 from trainmark.spec.job import ALL_REDUCE, MEASURE
-from trainmark.spec.tuning import FAST_PATHS
 from trainmark.util.output import print_note
 from trainmark.util.units import format_bits
 from trainmark.workloads.external import ExternalModel
@@ -34,8 +34,6 @@ TOLERANCE = 0.15
 CORE_TOLERANCE = 0.4
 _STREAM_S, _SPIN_S = 0.3, 0.5
 Models = dict[tuple[object, ...], ExternalModel]
-# Hosts are compared on the reference path, which needs no check.
-_BENCHMARK = Settings(steps=5, duration=5.0, switches=dict.fromkeys(FAST_PATHS, False))
 _ALL_REDUCE = Settings(model="tiny", image_size=32, batch_size=2, profile="stock", hang_timeout=120.0)
 
 
@@ -82,16 +80,14 @@ class Trials:
     ) -> None:
         """The user's settings override the trial's own."""
         print_note("Training on each host")
-        own = _BENCHMARK.without("duration") if given.steps else _BENCHMARK
+        own = NO_FAST_PATHS | short_window(given, steps=5, seconds=5.0)
         plan = self._plan(own | given, 1, self._held or SYNTHETIC_DATA, models)
         require_room(plan)
         if not plan.cases[0].family.takes_images:
             self._found.speed_unit = "samples/s"
 
         def measure(names: list[str]) -> Iterator[HostSpeed]:
-            for run in self._runs(plan, MEASURE, [[name] for name in names]):
-                devices = [run.job.batch_size / seconds for seconds in throughput.own_step_s(run)]
-                yield HostSpeed(run.job.hosts[0].name, throughput.images_per_second(run), devices)
+            return map(host_speed, self._runs(plan, MEASURE, [[name] for name in names]))
 
         speeds = {each.host: each for each in measure(self._names)}
         errors = slow_hosts_and_devices(

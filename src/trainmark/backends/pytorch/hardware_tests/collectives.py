@@ -83,8 +83,7 @@ def run(loop: CommonLoop, arguments: dict[str, Any]) -> None:
     loop.events.write(HardwareReading.of(sweep))  # from here, a hang is noticed in minutes
     device = torch.device("cuda" if case.device_kind.is_cuda else "cpu")
     buffers = torch.zeros(2, sweep.judged_bytes // _VALUE_BYTES, device=device)
-    distributed.all_reduce(buffers[0, :1])  # it connects
-    _wait(device)
+    _all_reduce_max(device, 0)  # it connects
     report_transport(loop.job, loop.events)
     for collective in sweep.collectives:
         for size in sweep.sizes:
@@ -94,35 +93,46 @@ def run(loop: CommonLoop, arguments: dict[str, Any]) -> None:
             message = Message(collective, part, loop.rank, case.devices, buffers)
             is_judged, wrong = size == sweep.judged_bytes, message.count_wrong_values()
             budget_s = sweep.seconds / len(SWEPT) / 2 / (1 if is_judged else len(sweep.sizes))
-            seconds = _time(loop, message.call, device, min(budget_s, _LONGEST_POINT_S))
+            seconds = _time(message.call, device, min(budget_s, _LONGEST_POINT_S))
+            if not is_judged and 4 * seconds > sweep.longest_s:  # one stall must not end the sweep
+                seconds = min(seconds, _time(message.call, device, 0.0))
             if is_judged and seconds < _SLOW_CALL_S:  # again, now that the links have been under load
                 wrong += message.count_wrong_values()
-            whole_bytes, is_right = part * case.devices * _VALUE_BYTES, not loop.on_any_rank(wrong > 0)
+            whole_bytes, is_right = part * case.devices * _VALUE_BYTES, not _all_reduce_max(device, wrong)
             point = SweepPoint(collective, size, whole_bytes, seconds, is_right, wrong)
             loop.events.write(HardwareReading.of(point))
             if not is_judged and 4 * seconds > sweep.longest_s:
                 return
 
 
-def _time(loop: CommonLoop, call: Callable[[], object], device: torch.device, budget_s: float) -> float:
+def _time(call: Callable[[], object], device: torch.device, budget_s: float) -> float:
     """The slowest rank's seconds for one call."""
 
     def by_host() -> float:
-        loop.barrier()
+        largest(0)  # a barrier
         began = time.perf_counter()
         call()
         return time.perf_counter() - began
 
-    on_gpu = device.type == "cuda"
-    one_round = CollectiveTimer(call, _mark, loop.all_reduce_max) if on_gpu else by_host
+    def wants_more() -> bool:
+        is_few = len(rounds) < _FEWEST_ROUNDS and rounds[0] < _SLOW_CALL_S
+        return is_few or time.perf_counter() - began < budget_s
+
+    on_gpu, largest = device.type == "cuda", functools.partial(_all_reduce_max, device)
+    one_round = CollectiveTimer(call, _mark, largest) if on_gpu else by_host
     began, rounds = time.perf_counter(), [one_round()]
-    while loop.on_any_rank(
-        time.perf_counter() - began < budget_s or (len(rounds) < _FEWEST_ROUNDS and rounds[0] < _SLOW_CALL_S)
-    ):
+    while largest(int(wants_more())):
         rounds.append(one_round())
     # On a processor, other work only ever slows a round.
     seconds = statistics.median(rounds) if on_gpu else min(rounds)
-    return loop.all_reduce_max(max(1, round(seconds * 1e9))) / 1e9
+    return largest(max(1, round(seconds * 1e9))) / 1e9
+
+
+def _all_reduce_max(device: torch.device, value: int) -> int:
+    """On the device, since the loop's goes round a ring of sockets, which is slow with many ranks."""
+    values = torch.tensor([value], device=device)
+    distributed.all_reduce(values, distributed.ReduceOp.MAX)
+    return int(values)
 
 
 def _indexes(block: Tensor, start: int) -> Tensor:
@@ -132,8 +142,3 @@ def _indexes(block: Tensor, start: int) -> Tensor:
 def _mark() -> Mark:
     event: Mark = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
     return event
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
