@@ -112,7 +112,8 @@ def _row(check: str, metric: LinkMetric, fault: LinkFault, is_any_cleared: bool)
     if not fault.value:
         return replace(row, reason=join(" ", [msg("No try gave a valid figure."), place, remedy]))
     floor = metric.floor(fault.end)
-    basis, source = FLEET, msg("the others reach {}", format_figure(fault.usual, metric.unit))
+    basis = FLEET
+    source: str = msg("the others reach {}", format_figure(fault.usual, metric.unit))
     if floor and floor.minimum == fault.limit:
         basis = CRITERIA if metric.name(fault.end) in metric.criteria.minimums else REFERENCE
         source = floor.source
