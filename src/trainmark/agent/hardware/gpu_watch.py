@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainmark.agent.hardware.gpus import Gpu, call, has_c2c, pcie_link
+from trainmark.agent.hardware.gpus import Gpu, call, pcie_link
 from trainmark.spec.health import SLOWDOWNS, GpuWatch, Xid
 from trainmark.spec.inventory import PcieLink
 
@@ -43,7 +43,7 @@ class _Samples:
         self.link = max(self.link[0], width or 0), max(self.link[1], generation or 0)
 
     def pcie(self, root: Path) -> PcieLink | None:
-        if not all(self.link) or has_c2c(self.gpu):
+        if not all(self.link):
             return None
         return replace(pcie_link(self.gpu, root), width=self.link[0], generation=self.link[1])
 

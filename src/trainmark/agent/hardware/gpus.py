@@ -122,14 +122,10 @@ def describe(gpu: Gpu, root: Path) -> GpuInventory:
         has_ecc_by_default=_mode(gpu.ask("GetDefaultEccMode")),
         has_mig=_mode(gpu.ask("GetMigMode")),
         pcie=pcie_link(gpu, root),
-        has_c2c=has_c2c(gpu),
+        has_c2c=bool(gpu.field(_C2C_LINKS)),
         nvlinks_up=[link for link, is_up in links.items() if is_up],
         nvlinks_down=[link for link, is_up in links.items() if not is_up],
     )
-
-
-def has_c2c(gpu: Gpu) -> bool:
-    return bool(gpu.field(_C2C_LINKS))
 
 
 def pcie_link(gpu: Gpu, root: Path) -> PcieLink:
@@ -152,6 +148,7 @@ def counters(gpu: Gpu) -> dict[str, int]:
         "ecc_uncorrected": gpu.ask("GetTotalEccErrors", 1, pynvml.NVML_VOLATILE_ECC),
         "sram_threshold_exceeded": _sram_threshold_exceeded(gpu),
         "recovery_action": gpu.field(_RECOVERY_ACTION),
+        "c2c_links": gpu.field(_C2C_LINKS),
         "pcie_replays": gpu.ask("GetPcieReplayCounter"),
     }
     if rows := gpu.ask("GetRemappedRows"):
