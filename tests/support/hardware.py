@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -115,13 +116,16 @@ def servers_on(cluster):
     try:
         for name, node in cluster.nodes.items():
             server = Server(folder / name)
+            for index in range(2):  # the load is on the CPUs
+                server.gpu(index, utilisation=0)
             node.run(
                 f"cp -a /sys/class/net {server.root}/sys/class/net; "
                 f"mount --bind {server.root}/nvml {own}; mount --bind {server.root}/sys/class /sys/class; "
                 f"mount --bind {server.root}/dev/kmsg /dev/kmsg"
             )
             servers[name] = server
-        yield ["--container", f"env LD_LIBRARY_PATH={folder} STAND_IN_NVML={own}"], servers
+        prefix = f"env LD_LIBRARY_PATH={folder} STAND_IN_NVML={own}"
+        yield ["--container", prefix, "--host-python", sys.executable], servers
     finally:
         for name in servers:
             cluster.nodes[name].run(f"umount --lazy {own} /sys/class /dev/kmsg")

@@ -150,7 +150,15 @@ def _presence(snapshots: Sequence[HealthSnapshot]) -> list[Row]:
         ]
     if error := next((each.gpu_error for each in snapshots if each.gpu_error), None):
         return [Row(PRESENCE, host, None, NOT_TESTED, unlisted_gpus(error))]
-    return [Row(PRESENCE, host, None, PASS, msg("The driver reached {:,} GPU(s).", len(snapshots[-1].gpus)))]
+    return [
+        Row(
+            PRESENCE,
+            host,
+            None,
+            PASS,
+            msg("The driver reached every GPU, {:,} in all.", len(snapshots[-1].gpus)),
+        )
+    ]
 
 
 def _counter_rows(host: str, test: str, parts: Sequence[_Part]) -> list[Row]:
@@ -182,7 +190,10 @@ def _counter_rows(host: str, test: str, parts: Sequence[_Part]) -> list[Row]:
         return [Row(test, host, None, NOT_TESTED, join(" ", doubts[:3]))]
     if notes:
         return [Row(test, host, None, PASS, msg("Counters rose within their limits: {}.", name_some(notes)))]
-    return [Row(test, host, None, PASS, msg("None of {:,} counter(s) rose.", count))] if count else []
+    if not count:
+        return []
+    seconds = parts[0].readings[-1].uptime_s - parts[0].readings[0].uptime_s
+    return [Row(test, host, None, PASS, msg("None of {:,} counter(s) rose in {:,.0f} s.", count, seconds))]
 
 
 def _fault(host: str, part: _Part, name: str, rule: Rule, change: c.Change) -> Row | None:

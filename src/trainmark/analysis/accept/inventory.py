@@ -104,7 +104,7 @@ def gpu_name(index: int | None, bus_id: str | None) -> str:
 
 
 def _passed(host: HostInventory, like: _Peers) -> Row:
-    listed = msg("It has {:,} GPU(s) and {:,} network adapter(s).", len(host.gpus), len(host.adapters))
+    listed = msg("GPUs: {:,}. Network adapters: {:,}.", len(host.gpus), len(host.adapters))
     compared = msg("It lacks nothing that like hosts have.") if like.count > 1 else None
     reason = join(" ", [listed, msg("No link or setting that it shows is below its rating."), compared])
     return Row(NAME, host.host, None, PASS, reason)
@@ -118,7 +118,7 @@ def _parts(host: HostInventory, like: _Peers) -> Iterator[Row]:
     if host.gpu_error:
         yield Row(NAME, host.host, None, NOT_TESTED, unlisted_gpus(host.gpu_error))
     elif len(host.gpus) < like.gpus:
-        reason = msg("It has {:,} GPU(s), and like hosts have {:,}.", len(host.gpus), like.gpus)
+        reason = msg("It has {:,} of the {:,} GPUs that like hosts have.", len(host.gpus), like.gpus)
         yield lacks("GPU", reason, len(host.gpus), like.gpus, "GPUs")
     for gpu in host.gpus:
         if gpu.error:
