@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import shutil
 import subprocess
 import sys
@@ -91,7 +90,7 @@ class Server:
                 path.unlink(missing_ok=True)
             else:
                 (new := path.with_name(".new")).write_text(f"{content}\n")
-                os.replace(new, path)
+                new.replace(path)
 
     def gpu(self, index, **values):
         self.write({f"nvml/gpu{index}/{name}": value for name, value in values.items()})

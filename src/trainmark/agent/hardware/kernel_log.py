@@ -44,7 +44,7 @@ def find_xids(records: list[tuple[float, str]], uptime_s: float) -> list[Xid]:
 
 def _read_kmsg(path: Path) -> str:
     """Each read gives one record, and takes it from no other reader."""
-    records = []
+    records: list[bytes] = []
     with contextlib.suppress(OSError):  # also at its end
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:

@@ -1,5 +1,6 @@
 """Judging a host's health from all its snapshots. What could not be read, or was read once, never passes."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -58,6 +59,10 @@ class _Part:
     device: int | None
     readings: list[Reading]  # one for each snapshot
     is_gpu: bool = False
+
+    @functools.cached_property
+    def counted(self) -> set[str]:
+        return set().union(*(each.counters for each in self.readings))
 
 
 def judge_health(snapshots: Iterable[HealthSnapshot]) -> list[Row]:
@@ -163,13 +168,12 @@ def _presence(snapshots: Sequence[HealthSnapshot]) -> list[Row]:
 
 def _counter_rows(host: str, test: str, parts: Sequence[_Part]) -> list[Row]:
     rules = {name: rule for name, rule in RULES.items() if rule.test == test}
-    faults, doubts, notes, count, silent = [], [], [], 0, []
+    faults, doubts, notes, count, silent = [], [], list[str](), 0, []
     for part in parts:
-        names = {name for each in part.readings for name in each.counters}
-        found = [*_lost_links(host, test, part)]
-        if names.isdisjoint(rules) and _should_count(test, part):
+        found = [*_lost_links(host, test, part)] if test in (c.NVLINK_ERRORS, c.NETWORK_ERRORS) else []
+        if part.counted.isdisjoint(rules) and _should_count(test, part):
             silent.append(part.name)
-        for name in (name for name in rules if name in names):
+        for name in (name for name in rules if name in part.counted):
             change, count = change_of(name, rules[name], part.readings), count + 1
             if fault := _fault(host, part, name, rules[name], change):
                 found.append(fault)

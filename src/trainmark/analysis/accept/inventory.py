@@ -199,7 +199,7 @@ def link_faults(
 
 def _is_slot_enough(link: PcieLink, ports: list[Port]) -> bool:
     """A lane carries 8 Gb/s in the third generation, and twice that in each later one."""
-    gigabits = (link.width or 0) * 2 ** (link.generation or link.rated_generation or 0)
+    gigabits = (link.width or 0) << (link.generation or link.rated_generation or 0)
     return gigabits >= max(port.gigabits or 0 for port in ports if port.is_active)
 
 
