@@ -35,10 +35,12 @@ def control_plane(namespaces):
 
 
 @pytest.fixture
-def kubernetes(control_plane, cluster):
+def kubernetes(control_plane, cluster, request):
     """Every test ends with only the bystanders left."""
     control_plane.commands.clear()
     yield control_plane
+    if request.session.testsfailed:
+        cluster.clear()
     wait_for(lambda: control_plane.names() <= BYSTANDERS and not control_plane.pods, patience_s=60)
     assert control_plane.names() == BYSTANDERS
     cluster.await_calm()
@@ -117,7 +119,7 @@ def test_training_from_inside_the_cluster_uses_the_service_and_saves_when_evicte
     running = start(
         kubernetes, "train", *QUICK_TRAINING, *flags, "--nodes", 1, KUBERNETES_SERVICE_HOST="127.0.0.1"
     )
-    wait_for(lambda: running.poll() is not None or any(events(run, 0, "step") for run in RUNS.glob("*")))
+    wait_for(lambda: running.poll() is not None or list(Path("out").rglob("*.safetensors")))
     [(name, pod)], [run] = kubernetes.pods.items(), RUNS.iterdir()
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
     kubernetes.request("POST", f"/api/v1/namespaces/{NAMESPACE}/pods/{name}/eviction", eviction)
