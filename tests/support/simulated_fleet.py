@@ -47,7 +47,14 @@ class Simulation:
         efficiency = (Metric("efficiency", "Efficiency", "", "cluster"),)
         self.checks = (
             PREFLIGHT,
-            Check("health", "Health", self._logged("health", self._health), "fleet", surrounds_load=True),
+            Check(
+                "health",
+                "Health",
+                self._logged("health", self._health),
+                "fleet",
+                runs_ranks=False,
+                surrounds_load=True,
+            ),
             Check("device", "Device", self._logged("device", self.measure), "host", metrics, is_in_soak=True),
             Check("sdc", "SDC", self._logged("sdc", self._sdc), "host", is_in_soak=True),
             Check("scaling", "Scaling", self._logged("scaling", self._scaling), "healthy", efficiency),

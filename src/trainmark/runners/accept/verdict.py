@@ -29,6 +29,7 @@ class Judge:
     chosen: set[str]  # the names of the checks that this invocation runs
     versions: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
+    _judged: dict[str, tuple[int, list[Row]]] = field(default_factory=dict)  # with its count of measurements
 
     def evidence(self, check: Check) -> Evidence:
         return Evidence(*self.store.split(check.name, self.hosts, check.scope == "host"), self.criteria)
@@ -78,6 +79,13 @@ class Judge:
         )
 
     def _found(self, check: Check) -> list[Row]:
+        """Every save judges all checks, and only one has anything new."""
+        count = sum(each.check == check.name for each in self.store.measurements)
+        if self._judged.get(check.name, (None,))[0] != count:
+            self._judged[check.name] = count, self._judge(check)
+        return self._judged[check.name][1]
+
+    def _judge(self, check: Check) -> list[Row]:
         evidence = self.evidence(check)
         rows = [row for each in evidence.measurements for row in each.rows]
         rows += judge_figures(evidence.measurements, self.criteria)
