@@ -43,7 +43,7 @@ def as_a_new_process(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
     monkeypatch.setattr(replay, "_CPU_GEMM_SIZE", 64)
     monkeypatch.setattr(sdc, "_CODE_STEPS", 120)
-    monkeypatch.setattr(sdc, "_LIBRARY_STEPS", 10)
+    monkeypatch.setattr(sdc, "_LIBRARY_STEPS", 20)
     monkeypatch.setattr(sdc.gc, "collect", lambda: None)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -128,15 +128,24 @@ def test_the_hash_takes_any_tensor():
 def test_healthy_devices_repeat_themselves_and_agree(model, like, settings, monkeypatch):
     job = sdc_job(hf_folder("bert") if model == "hf" else model, like, **settings)
     first, second = hashes(job, monkeypatch)
-    assert first.tests == second.tests and [each.test for each in first.tests] == ["model", "gemm"]
-    assert all(len(set(each.hashes)) > 1 and not each.differing for each in first.tests)
+    seeded = [first.tests[0], first.tests[-1]]
+    assert seeded == [second.tests[0], second.tests[-1]] and [each.test for each in seeded] == [
+        "model",
+        "gemm",
+    ]
+    assert all(len(set(each.hashes)) > 1 and not each.differing for each in seeded)
     assert all("1 like device agreed" in row.reason for row in judge_hashes([first, second], []))
+    assert statuses([first]) == ["pass"]
 
 
 @pytest.mark.parametrize("function", ["counted_flips", "random_flips", "gradient_flips"])
 def test_a_flip_of_the_lowest_bit_is_found_beside_a_healthy_device_and_alone(function, monkeypatch):
     found = hashes(sdc_job(OWN + function), monkeypatch)
     assert statuses(found) == ["pass", "fail"] and statuses(found[1:]) == ["fail"]
+
+
+def test_a_flip_by_pytorchs_generator_is_found_beside_a_healthy_device(monkeypatch):
+    assert statuses(hashes(sdc_job(f"{OWN}torch_flips"), monkeypatch)) == ["pass", "fail"]
 
 
 def test_a_nondeterministic_model_fails_no_device(monkeypatch):

@@ -43,6 +43,12 @@ def random_flips():
     return _with_output_flips(lambda: random.random() < 0.12)
 
 
+def torch_flips():
+    model = _with_output_flips(lambda: torch.rand((), device="cpu") < 0.12)
+    model[3] = nn.Identity()
+    return model
+
+
 def gradient_flips():
     model, is_due = healthy(), _every(4)
     model[0].bias.register_hook(lambda grad: _flipped(grad.clone()) if is_due() and _is_faulty() else None)

@@ -8,7 +8,17 @@ import records
 
 from trainmark.analysis.accept.sdc import judge_hashes
 from trainmark.runners.accept.checks.sdc import fit_one_device
-from trainmark.spec.sdc import CERTAIN, DOUBTFUL, GEMM, LIKELY, MODEL, UNSEEDED, DeviceHashes, Repeats
+from trainmark.spec.sdc import (
+    CERTAIN,
+    DOUBTFUL,
+    GEMM,
+    LIKELY,
+    MODEL,
+    UNSEEDED_PYTHON,
+    UNSEEDED_TORCH,
+    DeviceHashes,
+    Repeats,
+)
 from trainmark.util.files import to_json
 from trainmark.workloads.external import ExternalModel
 
@@ -90,11 +100,20 @@ def test_only_like_devices_vote():
 
 
 def test_unseeded_steps_blame_only_a_device_that_stands_out():
-    rare, noisy = doubtful(RARE, UNSEEDED), doubtful(NOISY, UNSEEDED)
+    rare, noisy = doubtful(RARE, UNSEEDED_PYTHON), doubtful(NOISY, UNSEEDED_PYTHON)
     assert verdicts([device(0, GOOD), device(1, WRONG, noisy)]) == "pass drain"
     assert verdicts([device(0, GOOD, rare)]) == "drain"
     assert verdicts([device(0, GOOD, noisy)]) == "pass"
+    assert verdicts([device(0, GOOD, doubtful(RARE, UNSEEDED_TORCH))]) == "pass"
     assert verdicts([device(0, GOOD, rare), device(1, GOOD, rare)]) == "pass pass"
+
+
+def test_the_models_own_randomness_blames_no_unlucky_device():
+    rare, noisy = doubtful(RARE, UNSEEDED_TORCH), doubtful(NOISY, UNSEEDED_TORCH)
+    withdrawn, few = replace(rare, hashes=[], steps=0, differing=0), replace(rare, steps=30, differing=0)
+    assert verdicts([device(0, GOOD, withdrawn), device(1, GOOD, noisy)]) == "pass pass"
+    assert verdicts([device(0, GOOD, few), device(1, GOOD, replace(few, differing=3))]) == "pass pass"
+    assert verdicts([device(0, GOOD, few), device(1, GOOD, noisy)]) == "pass drain"
 
 
 def test_a_second_try_never_clears_a_device():

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 SDC = "sdc"
-# The tests. The last is the model again, with Python's and NumPy's generators left unseeded.
-GEMM, MODEL, UNSEEDED = "gemm", "model", "unseeded"
+GEMM, MODEL = "gemm", "model"
+# These tests are the model again, with Python's and NumPy's generators left unseeded, or PyTorch's.
+UNSEEDED_PYTHON, UNSEEDED_TORCH = UNSEEDED = ("unseeded_python", "unseeded_torch")
 # Whether a test is deterministic: it is our own code, another's, or has a known source of randomness.
 CERTAIN, LIKELY, DOUBTFUL = "certain", "likely", "doubtful"
 
@@ -23,7 +24,7 @@ class Repeats:
     determinism: str
     inputs: str  # a digest of the seed and the shapes, and of another's weights and batches
     hashes: list[str]  # for each input, its most common result
-    steps: int
+    steps: int  # 0 if the device withdrew the test
     differing: int  # the steps with another result than that
     non_finite: int  # the steps with such a loss
 

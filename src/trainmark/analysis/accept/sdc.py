@@ -5,13 +5,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from trainmark.spec.acceptance import FAIL, NOT_TESTED, PASS, Row
-from trainmark.spec.sdc import CERTAIN, DOUBTFUL, GEMM, MODEL, SDC, UNSEEDED, DeviceHashes, Repeats
+from trainmark.spec.sdc import (
+    CERTAIN,
+    DOUBTFUL,
+    GEMM,
+    MODEL,
+    SDC,
+    UNSEEDED,
+    UNSEEDED_PYTHON,
+    DeviceHashes,
+    Repeats,
+)
 from trainmark.util.messages import join, msg
 
 # A result that is one of two by a coin's toss differs in nearly half of its repeats, and noise in all.
 _MOST_DIFFERING = 0.4
 # So many repeats show that another's model is deterministic, if none differs and if some do.
 _CLEAN_REPEATS, _MIXED_REPEATS = 8, 20
+# Where it may not be, other devices must be clean for so many repeats, or be so unlikely to be by luck.
+_WITNESS_REPEATS, _LUCK = 100, 1e-6
 # More faulty hosts than both of these are less likely than a fault in the software.
 _MOST_HOSTS, _MOST_HOST_SHARE = 2, 0.25
 
@@ -98,12 +110,12 @@ def _rows(records: list[DeviceHashes]) -> Iterator[Row]:
     tests, found = _tests(records), _Findings()
     for test in tests:
         _judge_repeats(test, found)
-        if test.name != UNSEEDED:
+        if test.name not in UNSEEDED:
             _judge_non_finite(test, found)
     unsteady = set(found.failures)
     passed: dict[_Place, list[str]] = defaultdict(list)
     for test in tests:
-        if not test.is_void and test.name != UNSEEDED:
+        if not test.is_void and test.name not in UNSEEDED:
             _vote(test, found, unsteady)
             for place, tally in test.tallies.items():
                 passed[place].append(msg("{:,} step(s) of {}", tally.steps, test.title))
@@ -129,11 +141,12 @@ def _rows(records: list[DeviceHashes]) -> Iterator[Row]:
 
 def _tests(records: list[DeviceHashes]) -> list[_Test]:
     tests: dict[tuple[str, str, str], _Test] = {}
-    drawing = {each.kind for each in records if any(run.test == UNSEEDED for run in each.tests)}
+    present = {(each.kind, run.test) for each in records for run in each.tests}
     for each in records:
         runs = {run.test: run for run in each.tests}
-        if each.kind in drawing and MODEL in runs:  # seeds make no difference to steps that draw nothing
-            runs.setdefault(UNSEEDED, replace(runs[MODEL], differing=0))
+        for name in UNSEEDED:  # seeds make no difference to steps that draw nothing
+            if (each.kind, name) in present and MODEL in runs and each.is_complete:
+                runs.setdefault(name, replace(runs[MODEL], differing=0))
         for name, run in runs.items():
             title = msg("GEMMs") if name == GEMM else each.model
             tests.setdefault((each.kind, name, title), _Test(name, title)).add((each.host, each.device), run)
@@ -150,13 +163,16 @@ def _judge_repeats(test: _Test, found: _Findings) -> None:
     steady = [tally.mostly_repeats for tally in tallies.values()]
     if determinism == CERTAIN:
         is_deterministic = is_alone or any(steady)
+    elif determinism == DOUBTFUL and is_alone:
+        # Models seldom draw from Python's generator. From PyTorch's they do, as for a rare stochastic depth.
+        is_deterministic = any(steady) and test.name == UNSEEDED_PYTHON
     elif determinism == DOUBTFUL:
-        is_deterministic = any(steady) and not is_common and (not is_alone or test.name == UNSEEDED)
+        is_deterministic = not is_common and _clean_devices_are_no_luck(test)
     else:
         is_deterministic = all(steady) if is_everywhere else any(steady)
     if differing and not is_deterministic:
         test.is_void = True
-        if test.name != UNSEEDED:
+        if test.name not in UNSEEDED:
             gap = msg("No device repeats itself in {}, so those steps test nothing.", test.title)
             found.gaps[
                 join(" ", [gap, msg("Give a deterministic --model.") if test.name == MODEL else None])
@@ -172,6 +188,14 @@ def _judge_repeats(test: _Test, found: _Findings) -> None:
         )
         doubt = msg("So many devices did that the model may be at fault. Test again with a built-in --model.")
         found.fail(place, test, join(" ", [reason, None if drains else doubt]), drains)
+
+
+def _clean_devices_are_no_luck(test: _Test) -> bool:
+    """Whether they would have differed too, if the model's own randomness were the cause."""
+    clean = sum(tally.repeats for tally in test.tallies.values() if not tally.differing)
+    share = max(tally.differing / max(1, tally.steps) for tally in test.tallies.values())
+    is_withdrawn = any(not run.steps for _, run in test.runs)
+    return not is_withdrawn and (clean >= _WITNESS_REPEATS or (1 - share) ** clean < _LUCK)
 
 
 def _judge_non_finite(test: _Test, found: _Findings) -> None:

@@ -1,6 +1,7 @@
 """Steps of a model, and GEMMs, that give the same bits each time that they are given the same input."""
 
 import random
+import secrets
 import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from trainmark.backends.pytorch.tasks.building import build_task
 from trainmark.backends.pytorch.tasks.sharding import parallelise
 from trainmark.data.synthetic import synthetic_batch
 from trainmark.spec.job import Job
-from trainmark.spec.sdc import CERTAIN, DOUBTFUL, LIKELY
+from trainmark.spec.sdc import CERTAIN, DOUBTFUL, LIKELY, UNSEEDED_PYTHON, UNSEEDED_TORCH
 from trainmark.workloads.llama import LlamaSpec
 
 INPUTS = 4
@@ -64,7 +65,7 @@ class ModelSteps:
         self._model.to(device)
         self._batches = tree_map_only(Tensor, lambda each: each.to(device), batches)
         self.determinism = LIKELY if case.external else CERTAIN
-        self.has_drawn = False  # from Python's or NumPy's generator
+        self.drawn: set[str] = set()  # the generators, by their unseeded tests
         self.inputs: tuple[object, ...] = (
             *(case.workload_fingerprint, layers, case.size, job.batch_size, job.seed),
             *(case.precision, case.loss_scale),
@@ -86,35 +87,49 @@ class ModelSteps:
         if "torch._dynamo" in sys.modules:  # the user's code may compile itself
             torch.compiler.set_stance("force_eager")
 
-    def step(self, index: int, is_seeded: bool = True) -> Result:
+    def step(self, index: int, unseeded: str | None = None) -> Result:
         try:
-            return self._step(index, is_seeded)
+            return self._step(index, unseeded)
         except RuntimeError as error:
             if "deterministic implementation" not in str(error) or self.determinism == DOUBTFUL:
                 raise
         self.determinism = DOUBTFUL
         torch.set_deterministic_debug_mode("warn")
         self._layers.take()
-        return self._step(index, is_seeded)
+        return self._step(index, unseeded)
 
-    def _step(self, index: int, is_seeded: bool) -> Result:
+    def _step(self, index: int, unseeded: str | None) -> Result:
         case, model = self._job.case, self._model
         self._restore()
         arguments = tree_map_only(Tensor, Tensor.clone, self._batches[index])  # the model may change them
         seed_all(self._job.seed, index)
-        if not is_seeded:
+        if unseeded == UNSEEDED_PYTHON:
             random.seed()
             np.random.seed()
-        state = _generator_states()
+        elif unseeded == UNSEEDED_TORCH:
+            torch.manual_seed(secrets.randbits(63))
+        before = self._generator_states()
         dtype = None if case.family.takes_images else AUTOCAST_TYPES.get(case.precision)
-        with torch.jit.optimized_execution(False):  # TorchScript would change its kernels after a few steps
+        # TorchScript would change its kernels after a few steps.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             with torch.autocast(self._device.type, dtype, enabled=dtype is not None):
                 loss = model(*arguments).float()
             (loss * (case.loss_scale or 1)).backward()
-        self.has_drawn |= state != _generator_states()
+        self.drawn |= {name for name, state in self._generator_states().items() if state != before[name]}
         gradients = tensors_of([each.grad for each in model.parameters()])
         sums = self._layers.take() + self._hasher.sums([loss, *gradients])
         return Result(digest(sums), bool(loss.isfinite()), len(sums))
+
+    def _generator_states(self) -> dict[str, object]:
+        _, key, *position = np.random.get_state()
+        states = [
+            torch.get_rng_state(),
+            *([torch.cuda.get_rng_state()] if self._device.type == "cuda" else []),
+        ]
+        return {
+            UNSEEDED_PYTHON: (random.getstate(), np.asarray(key).tobytes(), position),
+            UNSEEDED_TORCH: [each.numpy().tobytes() for each in states],
+        }
 
     @torch.no_grad()
     def _restore(self) -> None:
@@ -144,8 +159,3 @@ def _task(job: Job, layers: int | None, device: torch.device) -> tuple[nn.Module
     else:
         task = build_task(job, 0)
     return parallelise(task, job, device), [(next(task.batches),) for _ in range(INPUTS)]
-
-
-def _generator_states() -> tuple[object, ...]:
-    _, key, *position = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), position

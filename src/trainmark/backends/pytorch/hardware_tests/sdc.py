@@ -1,5 +1,6 @@
 """Repeating the same steps on one device, and counting their results. docs/accept-sdc.md has the method."""
 
+import functools
 import gc
 import hashlib
 import itertools
@@ -34,6 +35,7 @@ _FEWEST_STEPS = 4
 # Another's model goes on past its time, for so many steps or seconds. The steps of the user's own code miss a
 # fault in one step of 50 once in 2,000 tests.
 _LIBRARY_STEPS, _CODE_STEPS, _PATIENCE_S = 32, 384, 30.0
+_NOISE_SHARE = 0.75  # where more of the steps differ, further ones tell nothing new
 _REPORT_S = 5.0
 
 # What decides the kernels, and with them the order of their additions.
@@ -62,7 +64,7 @@ class _Tester:
         common, began, non_finite = [("", 0)] * INPUTS, time.monotonic(), 0
         for steps, index in enumerate(_order(), 1):
             if not (result := step(index)):
-                self.tests.pop(test, None)
+                self.tests[test] = Repeats(test, DOUBTFUL, "", [], 0, 0, 0)
                 return
             counts[index][result.hash] += 1
             if (count := counts[index][result.hash]) > common[index][1]:
@@ -70,7 +72,7 @@ class _Tester:
             non_finite += not result.is_finite
             self.tests[test] = Repeats(
                 test,
-                DOUBTFUL if test == UNSEEDED else work.determinism,
+                DOUBTFUL if test in UNSEEDED else work.determinism,
                 _digest(work.inputs),
                 [each for each, count in common if count],
                 steps,
@@ -82,7 +84,8 @@ class _Tester:
             if is_first_wrong or time.monotonic() - self._reported_at > _REPORT_S:
                 self.report()
             spent_s = time.monotonic() - began
-            has_enough = steps >= wanted_steps or spent_s >= _PATIENCE_S
+            is_noise = steps >= _LIBRARY_STEPS and self.tests[test].differing > _NOISE_SHARE * steps
+            has_enough = steps >= wanted_steps or spent_s >= _PATIENCE_S or is_noise
             if steps >= _FEWEST_STEPS and spent_s >= seconds and has_enough:
                 self.report()
                 return
@@ -109,14 +112,16 @@ def _repeat_model(tester: _Tester, model: ModelSteps, job: Job, seconds: float) 
     wanted_steps = _CODE_STEPS if is_code else _LIBRARY_STEPS if job.case.external else 0
     pieces = model.step(0).pieces  # it does not count, since a model may set itself up in its first step
 
-    def unseeded(index: int) -> Result | None:
+    def unseeded(test: str, index: int) -> Result | None:
         """Other layers than before are the model's own choice, and no fault."""
-        result = model.step(index, is_seeded=False)
+        result = model.step(index, test)
         return result if result.pieces == pieces else None
 
     tester.repeat(MODEL, model, model.step, seconds, wanted_steps)
-    if is_code and model.has_drawn:  # seeding would freeze a fault that is planted by `random`
-        tester.repeat(UNSEEDED, model, unseeded, 0, wanted_steps)
+    for test in (
+        sorted(model.drawn) if is_code else []
+    ):  # a seed would freeze a fault that is planted at random
+        tester.repeat(test, model, functools.partial(unseeded, test), 0, wanted_steps)
 
 
 def _order() -> Iterator[int]:
