@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.config import values
-from trainmark.config.parser import Commands, Parser
-from trainmark.config.settings import SETTINGS, Setting
+from trainmark.config.parser import Commands, Parser, given_axes
+from trainmark.config.settings import CLUSTER_SETTINGS, SETTINGS, Setting
 from trainmark.spec.data_formats import READ_ONLY_FORMATS, SHARD_FORMATS
 from trainmark.spec.frameworks import REFERENCE
 from trainmark.util.errors import UsageError
 from trainmark.workloads.imagenet import IMAGE_SIZE
+
+_HOSTS = [SETTINGS[name] for name in CLUSTER_SETTINGS if name not in ("preflight", "require_rdma")]
 
 
 def add_to(commands: Commands) -> None:
@@ -53,7 +55,7 @@ def add_to(commands: Commands) -> None:
     _add(convert, Setting("max_side", values.whole_number(16, 16384), "N", shrink))
     convert.add_argument("--skip-bad-images", action="store_true", help="leave them out, and count them")
 
-    bench = _command(actions, "bench", "measure loaders alone")
+    bench = _command(actions, "bench", "measure loaders alone, and cold reads from storage")
     bench.add_argument("path", metavar="PATH|sample", help="class folders, shards, or the generated JPEGs")
     _add(bench, SETTINGS["loader"], several=True, default=["trainmark"])
     _add(bench, SETTINGS["framework"], "whose loader --loader framework is", default=REFERENCE)
@@ -65,9 +67,10 @@ def add_to(commands: Commands) -> None:
     _add(bench, Setting("batch_size", values.whole_number(1, values.MAX_BATCH), "N", batch))
     _add(bench, SETTINGS["image_size"], default=IMAGE_SIZE)
     _add(bench, SETTINGS["decoder"])
-    duration = "of each timing from the page cache (default: 3 s)"
+    duration = "of the cold reads, and of each timing from the page cache (default: 3 s)"
     _add(bench, Setting("duration", values.duration, "TIME", duration), default=3.0)
     bench.add_argument("--skip-bad-images", action="store_true", help="go on past them, and count them")
+    bench.add_settings("hosts (only their cold reads are timed, all at once)", _HOSTS)
 
 
 def _command(actions: Commands, name: str, summary: str) -> Parser:
@@ -90,6 +93,7 @@ def _run(command: str, options: argparse.Namespace) -> int:
     if sys.platform != "linux":
         raise UsageError("trainmark data works on Linux only. trainmark report works anywhere.")
 
+    from trainmark.runners.command import Command
     from trainmark.runners.data import commands, loader_bench
 
     def call(function: Callable[..., Any]) -> Any:
@@ -97,5 +101,6 @@ def _run(command: str, options: argparse.Namespace) -> int:
         return function(**{name: getattr(options, name) for name in inspect.signature(function).parameters})
 
     if command == "bench":
-        return loader_bench.bench(call(loader_bench.BenchOptions)).show(options.json)
+        flags, hosts = call(loader_bench.BenchOptions), given_axes(options, _HOSTS)
+        return loader_bench.bench(flags, hosts, Command.of(options)).show(options.json)
     return int(call(getattr(commands, command)).show(options.json))

@@ -36,6 +36,7 @@ class ReadTrial:
     workers: int
     read_ahead: int  # the images that a worker asks for at once: its share of a batch
     seconds: float  # or until its part has been read
+    skips_bad_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ def _read(index: Index, images: list[int], trial: ReadTrial) -> ColdReads | str:
             try:
                 files, size_bytes = files + 1, size_bytes + len(index.read(image))
             except BadImage as error:
-                return f"{index.describe(image)}: {error}"
+                if not trial.skips_bad_images:
+                    return f"{index.describe(image)}: {error}"
         if time.perf_counter() - began >= trial.seconds:
             break
     seconds, is_copy = time.perf_counter() - began, bool(index.header.unpacked_checksums)

@@ -1,4 +1,4 @@
-"""`trainmark data bench`: timing data loaders alone, over a range of worker counts."""
+"""`trainmark data bench`: timing data loaders alone, over a range of worker counts, and their storage."""
 
 import json
 import math
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+from trainmark.config.settings import Axes
 from trainmark.data.check import Split, check_data
 from trainmark.data.index import Index
 from trainmark.data.loaders.base import LoaderSettings
@@ -20,7 +21,8 @@ from trainmark.launch.probing import probe_environment
 from trainmark.plan.datasets import images_path
 from trainmark.plan.loaders import decoder_for, prefetch_for, require_loader
 from trainmark.report.layout import table
-from trainmark.runners.command import Output
+from trainmark.runners.command import Command, Output
+from trainmark.runners.data import storage_bench
 from trainmark.runners.data.reports import Document, location, split_document
 from trainmark.runners.progress import task_progress
 from trainmark.spec import loaders
@@ -56,7 +58,16 @@ class BenchOptions:
     skip_bad_images: bool
 
 
-def bench(options: BenchOptions) -> Output:
+def bench(options: BenchOptions, hosts: Axes | None = None, command: Command | None = None) -> Output:
+    """`hosts` has the host flags that were given."""
+    most = max(options.workers) if options.workers else None
+    reading = storage_bench.Reading(
+        most, options.batch_size, options.duration, options.rate, options.skip_bad_images
+    )
+    if hosts and command:
+        if options.loader != [loaders.SHARED] or options.decoder or options.python:
+            raise UsageError("On hosts, data bench times only the storage. Remove the loader's flags.")
+        return storage_bench.on_cluster(options.path, reading, hosts, command)
     if options.decoder and loaders.SHARED not in options.loader:
         raise UsageError("--decoder applies only to --loader trainmark. Remove it.")
     path = ensure_sample(print_note) if options.path.lower() == "sample" else images_path(options.path)
@@ -65,6 +76,9 @@ def bench(options: BenchOptions) -> Output:
     split.require_usable(options.skip_bad_images, needs_labels=False)
     trials, rows = _plan_trials(options, split.index), []
     best: dict[str, Document] = {}  # by loader, its fastest row
+    # First, since the loaders leave their images in a file server's cache.
+    workers = max(trial.settings.workers for trial in trials)
+    storage = storage_bench.on_this_host(split.index, reading, workers)
     for number, trial in enumerate(trials, 1):
         print_note(f"{number} of {len(trials)}: {trial.loader}, {counted(trial.settings.workers, 'worker')}")
         row = _measure(trial, options.rate)
@@ -75,6 +89,7 @@ def bench(options: BenchOptions) -> Output:
         "data": split_document(split, is_deep=False),
         "loaders": list(best.values()),
         "measurements": rows,
+        "storage": storage,
     }
     return Output(_text(split, document), document)
 
@@ -180,7 +195,8 @@ def _text(split: Split, document: Document) -> str:
         f"Data      {location(split)} ({counted(len(split.index), 'image')} of {size_kb:,.0f} KB on average)",
         f"Batches   {document['batch_size']} random crops of {document['image_size']} px",
     ]
+    storage = storage_bench.summary_lines(document["storage"], document["rate"])
     known = FRAMEWORKS[document["framework"]]
     if known.own_loader and loaders.FRAMEWORK in columns["loader"]:
         heading.append(f"Framework {known.title}, whose loader is {known.own_loader.name}")
-    return "\n".join([*heading, "", *table(columns), "", *verdicts])
+    return "\n".join([*heading, "", *table(columns), "", *verdicts, "", *storage])
