@@ -142,13 +142,13 @@ def _table(history: History, names: list[str], say: Words) -> Table:
     trends = [series.trend if series.points[1:] else None for series in every]
     columns = [
         Column.of(say("series"), range(1, len(every) + 1)),
-        Column(say("latest"), list(map(latest, every))),
+        Column(say("latest"), list(map(latest, every)), is_main=True),
         Column(say("status"), [say.text(STATUSES[series.status]) for series in every], is_text=True),
         Column(say("what"), names, is_text=True),
         Column.of(say("results"), (len(series.results) for series in every)),
         Column.of(
             say("level since the first"),
-            (t.levels[-1] / t.levels[0] if t else None for t in trends),
+            (_overall(series) for series in every),
             _percent,
         ),
         Column.of(say("noise"), (trend and trend.noise for trend in trends), "{:.1%}".format),
@@ -157,6 +157,13 @@ def _table(history: History, names: list[str], say: Words) -> Table:
         ),
     ]
     return Table.of_known(columns)
+
+
+def _overall(series: Series) -> float | None:
+    """A few results have one level only because nothing can be told from them."""
+    trend = series.trend
+    is_known = trend and (trend.steps or len(series.points) >= MIN_RESULTS)
+    return trend.levels[-1] / trend.levels[0] if trend and is_known else None
 
 
 def _method(history: History, say: Words) -> str:

@@ -74,15 +74,9 @@ def _draw(series: Series, say: Words, figure: FigureBase) -> None:
                 color=colour,
                 **place,
             )
-    failed = [point.started.timestamp() for point in series.failed]
-    axes.plot(
-        failed,
-        [0] * len(failed),
-        "x",
-        color=LIGHT["bad"],
-        transform=axes.get_xaxis_transform(),
-        clip_on=False,
-    )
+    if failed := [point.started.timestamp() for point in series.failed]:
+        on_axis = axes.get_xaxis_transform()
+        axes.plot(failed, [0] * len(failed), "x", color=LIGHT["bad"], transform=on_axis, clip_on=False)
     low, high = min(figures), max(figures)
     margin = max(0.2 * (high - low), (_LEAST_RANGE * high - (high - low)) / 2)
     pad = max(0.03 * (last - first), 1)
