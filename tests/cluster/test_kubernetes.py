@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -200,3 +201,11 @@ def test_the_api_server_takes_a_dry_run_with_every_setting_and_text_stays_text(k
     assert pod["nodeSelector"] == {"a": "n", "b": "0o7", "c": "1.10"}
     assert pod["volumes"][-1]["hostPath"]["path"] == odd and pod["imagePullSecrets"] == [{"name": "no"}]
     assert pod["containers"][0]["env"][-1] == {"name": "HF_HOME", "value": "/data/hub"}
+
+
+def test_ctrl_c_while_a_pod_is_pending_deletes_the_job(kubernetes, cluster):
+    running = start(kubernetes, "bench", *QUICK, "--pod-gpus", 99)
+    wait_for(lambda: any(name.startswith("services/") for name in kubernetes.names()))
+    cluster.harness().send_signal(signal.SIGINT)
+    assert "Traceback" not in running.communicate()[1]
+    assert [each["metadata"]["name"] for each in kubernetes.items("jobs")] == ["trainmark"]

@@ -29,7 +29,7 @@ def last_words(output: str) -> str:
     """Without the lines of kubectl's log, which repeat the error and with -v hold requests' bodies."""
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     plain = [line for line in lines if not (line[0] in "IWEF" and line[1:5].isdigit())]
-    return " ".join((plain or lines)[-3:])[:600].rstrip(".")
+    return " ".join((plain or lines)[-3:])[:600].rstrip(".?")
 
 
 class Kubectl:
