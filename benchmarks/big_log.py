@@ -17,6 +17,7 @@ from pathlib import Path
 MAX_SECONDS_PER_GB, MAX_MB = 60, 300
 STEP_S, BATCH, DEVICES = 0.25, 256, 8
 RATE = BATCH * DEVICES / STEP_S
+EPOCH_STEPS = 626
 START = datetime(2023, 12, 31, 23)
 
 
@@ -58,6 +59,31 @@ def tf_cnn(step: int) -> str:
     return f"{header}{step}\timages/sec: {RATE:.1f} +/- 0.9 (jitter = 2.5)\t7.786"
 
 
+def timm(step: int) -> str:
+    figures = f"{STEP_S:.3f}s, {RATE:>7.2f}/s"
+    place = f"Train: {step // EPOCH_STEPS} [{step % EPOCH_STEPS:>4d}/{EPOCH_STEPS} (  1%)]"
+    return f"{place}  Loss: 6.91 (6.92)  Time: {figures}  ({figures})  LR: 1.000e-05  Data: 0.010 (0.024)"
+
+
+def examples(step: int) -> str:
+    place = f"Epoch: [{step // EPOCH_STEPS}][{step % EPOCH_STEPS + 1:4d}/{EPOCH_STEPS}]"
+    scores = "Loss 7.1570e+00 (7.0590e+00)\tAcc@1   0.00 (  0.04)\tAcc@5   0.39 (  0.39)"
+    return f"{place}\tTime {STEP_S:6.3f} ({STEP_S:6.3f})\tData  0.000 ( 0.187)\t{scores}"
+
+
+def torchvision(step: int) -> str:
+    epoch, step = divmod(step, EPOCH_STEPS)
+    eta = timedelta(seconds=int((EPOCH_STEPS - step) * STEP_S))
+    scores = "loss: 6.9894 (6.9822)  acc1: 0.0000 (0.0000)  acc5: 0.0000 (0.2841)"
+    figures = f"img/s: {RATE / DEVICES:.12f}  {scores}  time: {STEP_S:.4f}  data: 0.0000  max mem: 3524"
+    return f"Epoch: [{epoch}]  [{step:3d}/{EPOCH_STEPS}]  eta: {eta}  lr: 0.1  {figures}"
+
+
+def horovod(step: int) -> str:
+    header = f"Batch size: {BATCH}\nNumber of GPUs: {DEVICES}\n" if step == 1 else ""
+    return f"{header}Iter #{step - 1}: {RATE / DEVICES:.1f} img/sec per GPU"
+
+
 FORMATS: dict[str, Callable[[int], str]] = {
     "dll": dll,
     "dll-tensorflow": lambda step: f"DLL {moment(step):%F %T.%f} - (0, {step}) total_ips : {RATE:.12f} ",
@@ -70,6 +96,10 @@ FORMATS: dict[str, Callable[[int], str]] = {
     "mindspore": mindspore,
     "paddleclas": paddleclas,
     "tf-cnn": tf_cnn,
+    "timm": timm,
+    "examples": examples,
+    "torchvision": torchvision,
+    "horovod": horovod,
 }
 
 

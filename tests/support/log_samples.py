@@ -10,6 +10,7 @@ from trainmark.interop.log_analysis.runs import LogOptions
 from trainmark.interop.log_parsing.log import Setup
 from trainmark.interop.sources import read_results
 from trainmark.report.document import summary_document
+from trainmark.spec.imagenet import TRAIN_IMAGES
 
 RATE = 400.0
 NEW_YEAR = datetime(2023, 12, 31, 23, 59, 30)
@@ -177,6 +178,61 @@ def ai_rank():
     return (f"AI-Rank-log {1.6e9 + seconds:.3f} {text}" for seconds, text in events.items())
 
 
+def _meters(times, every):
+    """The step from 0, its time and the epoch's time so far, for each step that is printed."""
+    return list(zip(range(len(times)), times, accumulate(times), strict=True))[::every]
+
+
+def timm(times=(0.5,) * 61, devices=4, batch=50, model="resnet50", every=10, epoch=0, top1=None):
+    images, total = devices * batch, TRAIN_IMAGES // (devices * batch)
+    if not epoch:
+        mode = "Training in distributed mode with multiple processes, 1 device per process."
+        yield from (f"{mode}Process {rank}, total {devices}, device cuda:{rank}." for rank in range(devices))
+        yield f"Model {model} created, param count:25557032"
+        yield "\tinput_size: (3, 224, 224)"
+        yield "Using native Torch AMP. Training in mixed precision."
+    for step, took, elapsed in _meters(times, every):
+        now, mean = (f"{each:.3f}s, {images / each:>7.2f}/s" for each in (took, elapsed / (step + 1)))
+        place = f"Train: {epoch} [{step:>4d}/{total} ({100 * step / total:>3.0f}%)]"
+        yield f"{place}  Loss: 6.91 (6.92)  Time: {now}  ({mean})  LR: 1.000e-05  Data: 0.010 (0.024)"
+    for place, score in [("   0/195", 99), (" 195/195", top1)] if top1 else ():
+        scores = f"Acc@1:  3.750 ({score:>7.3f})  Acc@5: 12.500 ( 99.500)"
+        yield f"Test: [{place}]  Time: 0.024 (0.261)  Loss:   5.863 ( 3.977)  {scores}"
+
+
+def torchvision(times=(0.5,) * 61, devices=4, batch=50, every=10, wait=0.0, total=None):
+    total = total or -(-TRAIN_IMAGES // (devices * batch))
+    given = f"model='resnet50', device='cuda', batch_size={batch}, resume='', cache_dataset=False, amp=True"
+    yield f"Namespace({given}, world_size={devices}, train_crop_size=224, weights=None, distributed=True)"
+    for step, took, elapsed in _meters(times, every):
+        eta = timedelta(seconds=int(elapsed / (step + 1) * (total - step)))
+        recent = times[max(0, step - 19) : step + 1]
+        figures = f"lr: 0.1  img/s: {batch / (took - wait)}  loss: 6.9894 (6.9822)  acc1: 0.0000 (0.0000)"
+        means = f"time: {sum(recent) / len(recent):.4f}  data: {wait:.4f}  max mem: 3524"
+        yield f"Epoch: [0]  [{step:4d}/{total}]  eta: {eta}  {figures}  {means}"
+    if len(times) == total:
+        yield f"Epoch: [0] Total time: {timedelta(seconds=int(sum(times)))}"
+
+
+def examples(times=(0.5,) * 61, gpu=0, first=1, every=10, epoch=0, total=6406, top1=None):
+    if not epoch:
+        yield from (f"Use GPU: {gpu} for training", "=> creating model 'resnet50'")
+    for step, took, elapsed in _meters(times, every):
+        figures = f"Time {took:6.3f} ({elapsed / (step + 1):6.3f})\tData  0.000 ( 0.187)"
+        yield f"Epoch: [{epoch}][{step + first:4d}/{total}]\t{figures}\tLoss 7.1570e+00 (7.0590e+00)"
+    if top1:
+        yield f" *   Acc@1 {top1:.3f} Acc@5 93.090"
+
+
+def horovod(rates=(100.0,) * 10, model="resnet50", warms_up=True):
+    yield from (f"Model: {model}", "Batch size: 50", "Number of GPUs: 4")
+    yield from ("Running warmup...", "Running benchmark...") if warms_up else ()
+    yield from (f"Iter #{number}: {rate:.1f} img/sec per GPU" for number, rate in enumerate(rates))
+    counted = rates if warms_up else rates[1:]
+    mean = sum(counted) / len(counted)
+    yield from (f"Img/sec per GPU: {mean:.1f} +-0.1", f"Total img/sec on 4 GPU(s): {4 * mean:.1f} +-0.4")
+
+
 SAMPLES = {
     "pytorch": pytorch,
     "tensorflow": tensorflow,
@@ -190,3 +246,4 @@ SAMPLES = {
     "mlperf": mlperf,
     "ai_rank": ai_rank,
 }
+SCRIPT_SAMPLES = {"timm": timm, "torchvision": torchvision, "examples": examples, "horovod": horovod}

@@ -11,12 +11,13 @@ import pytest
 from commands import warning_codes
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from log_samples import RATE, SAMPLES, case_of, report, save
+from log_samples import RATE, case_of, report, save
 
 from trainmark.interop import registry
 from trainmark.interop.log_parsing import files, steps, text
 from trainmark.util.errors import UsageError
 
+SAMPLES = samples.SAMPLES | samples.SCRIPT_SAMPLES
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 
 
@@ -32,9 +33,9 @@ def messages(case):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_each_format_is_known_by_its_content(name):
     case = case_of(SAMPLES[name](), "no-name")
-    assert case["devices"] == (None if name == "ai_rank" else 4)
-    assert case["batch_size"] == (None if name in ("ai_rank", "mindspore") else 50)
-    assert case["images_per_second"] == (None if name == "mindspore" else pytest.approx(RATE))
+    assert case["devices"] == (None if name in ("ai_rank", "examples") else 4)
+    assert case["batch_size"] == (None if name in ("ai_rank", "mindspore", "examples") else 50)
+    assert case["images_per_second"] == (None if name in ("mindspore", "examples") else pytest.approx(RATE))
     assert figures("no-name")["images_per_second"] == pytest.approx(RATE)
 
 
@@ -79,7 +80,20 @@ def test_a_log_reads_the_same_however_it_was_saved(name):
         assert figures("run.log") == expected, saving
 
 
-@pytest.mark.parametrize("name", ["pytorch", "raport", "time_history", "mindspore", "mlperf", "ai_rank"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pytorch",
+        "raport",
+        "time_history",
+        "mindspore",
+        "mlperf",
+        "ai_rank",
+        "timm",
+        "torchvision",
+        "examples",
+    ],
+)
 def test_the_blocks_edges_change_nothing(name, monkeypatch):
     expected = figures(save("run.log", SAMPLES[name]()))
     monkeypatch.setattr(text, "BLOCK_BYTES", 101)

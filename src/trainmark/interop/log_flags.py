@@ -23,6 +23,7 @@ def add_log_flags(parser: Parser) -> None:
     add("--target", type=flag_type(_target), metavar="TOP1", help="per cent; default: the run's own, or 75.9")
     add = parser.add_argument_group("what neither a log nor its path says").add_argument
     add("--framework", type=flag_type(values.one_of([*FRAMEWORKS, "mxnet"])), metavar="NAME")
+    add("--model", metavar="NAME", help="such as resnet50")
     add("--topology", type=flag_type(_topology), metavar="4n8g", help="hosts, and devices on each")
     add("--nodes", type=_COUNT, metavar="N", help="hosts, if all logs are of one size")
     add("--devices", type=_COUNT, metavar="N", help="on each host; in all, if --nodes is not given")
@@ -34,13 +35,14 @@ def add_log_flags(parser: Parser) -> None:
 
 def log_options(options: argparse.Namespace) -> "LogOptions":
     from trainmark.interop.log_analysis.runs import LogOptions
-    from trainmark.interop.log_parsing.log import Setup
+    from trainmark.interop.log_parsing.log import Setup, model_name
 
     if options.topology and (options.nodes or options.devices):
         raise UsageError("--topology already gives the hosts and the devices. Remove --nodes and --devices.")
     nodes, devices = options.topology or (options.nodes, options.devices)
     setup = Setup(
         framework=options.framework,
+        model=options.model and model_name(options.model),
         device_name=options.device_name,
         nodes=nodes,
         devices=devices and devices * (nodes or 1),

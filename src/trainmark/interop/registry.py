@@ -14,6 +14,11 @@ READERS = (
     "tf_cnn.reader:TfCnnReader",
     "ai_rank.reader:AiRankReader",
     "dlperf.reader:DlperfResultReader",
+    "timm.reader:TimmReader",
+    "timm.summary:SummaryReader",
+    "torchvision.reader:TorchvisionReader",
+    "pytorch_examples.reader:ExamplesReader",
+    "horovod.reader:HorovodReader",
 )
 # For `report --format`: functions from a `Result` and the submitter's name to an `Export`.
 FILE_EXPORTS = {"dlperf": "dlperf.export:result_file"}

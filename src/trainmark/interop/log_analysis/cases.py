@@ -10,7 +10,7 @@ from trainmark.analysis.checks import MAX_SPREAD
 from trainmark.analysis.differences import settings_of
 from trainmark.interop.log_parsing.log import RECIPE_SETTINGS
 from trainmark.interop.mlperf.reader import mlperf_score_s
-from trainmark.results.model import CaseResult, RunResult
+from trainmark.results.model import CaseResult
 from trainmark.spec.outcome import OK
 from trainmark.util.messages import Diagnostic, msg
 from trainmark.workloads.imagenet import IMAGE_SIZE
@@ -23,6 +23,12 @@ _REPEAT_FOLDER = re.compile(r"^\d{1,3}$|(?:run|seed|repeat|trial)[-_]?\d+$", re.
 @dataclass(frozen=True)
 class LoggedCase(CaseResult):
     has_flagged_nodes: bool = False  # only --nodes says how many hosts it has
+    has_any_model: bool = False  # its tool is not one for ResNet-50 in particular
+    is_found_beside: bool = False  # its log was not named, but lies beside a file that was
+
+    @property
+    def is_reference_workload(self) -> bool:
+        return super().is_reference_workload and not (self.has_any_model and self.model is None)
 
 
 def gather(singles: Iterable[CaseResult]) -> list[CaseResult]:
@@ -31,7 +37,7 @@ def gather(singles: Iterable[CaseResult]) -> list[CaseResult]:
     records: set[object] = set()
     for single in _with_targets(_with_safe_nodes(list(singles))):
         identity = _identity(single)
-        if not _is_second_record(single.runs[0], identity, records):
+        if not _is_second_record(single, identity, records):
             groups.setdefault(identity, []).append(single)
     return sorted(map(_merged, groups.values()), key=_order)
 
@@ -82,14 +88,15 @@ def _identity(case: CaseResult) -> object:
     return folder, name, frozenset((settings_of(case) | case.environment).items())
 
 
-def _is_second_record(run: RunResult, identity: object, records: set[object]) -> bool:
-    """Some tools log a run twice: to the screen, and to a JSON file. A first record joins `records`."""
-    is_json = ".json" in Path(run.source).suffixes
+def _is_second_record(case: CaseResult, identity: object, records: set[object]) -> bool:
+    """Some tools log a run twice: to the screen, and to a table or JSON. A first record joins `records`."""
+    run = case.runs[0]
+    is_data = ".json" in Path(run.source).suffixes or (isinstance(case, LoggedCase) and case.is_found_beside)
     window, total = (round((seconds or 0) / _SAME_RUN_S) for seconds in (run.window_s, run.total_s))
     near = itertools.product((window - 1, window, window + 1), (total - 1, total, total + 1))
-    if any((identity, not is_json, times) in records for times in near):
+    if any((identity, not is_data, times) in records for times in near):
         return True
-    records.add((identity, is_json, (window, total)))
+    records.add((identity, is_data, (window, total)))
     return False
 
 
@@ -117,7 +124,7 @@ def _run_warnings(group: list[CaseResult]) -> list[Diagnostic]:
 
 def _case_warnings(case: CaseResult) -> list[Diagnostic]:
     warnings = []
-    if not case.is_reference_workload:
+    if not case.is_reference_workload and (case.model or case.image_size not in (None, IMAGE_SIZE)):
         size = f"{case.image_size} px" if case.image_size else None
         workload = " at ".join(filter(None, [case.model, size]))
         cause = msg("This is {}, not {} at {} px.", workload, REFERENCE_WORKLOAD.title, IMAGE_SIZE)

@@ -1,11 +1,14 @@
 """Checking a recomputed figure against what else its log says. One that conflicts is not reported."""
 
+import math
+
 import numpy as np
 
 from trainmark.interop.log_analysis.window import Window
 from trainmark.interop.log_parsing.log import Log, Reported
 from trainmark.interop.log_parsing.steps import Lines
 from trainmark.interop.log_parsing.values import HARMLESS_CLOCK_LOSS
+from trainmark.spec.imagenet import TRAIN_IMAGES
 from trainmark.util.messages import Diagnostic, join, msg
 from trainmark.util.units import format_throughput
 
@@ -13,6 +16,9 @@ from trainmark.util.units import format_throughput
 _AGREEMENT = 0.8
 # By how much the log's own throughput must differ to be explained, and to be warned of.
 _EXPLAINED_GAP, _WARNED_GAP = 0.001, 0.005
+# By how much rounding may move a throughput before it is warned of, and before it is withheld.
+_WARNED_ERROR, _MAX_ERROR = 0.005, 0.1
+_MAX_BATCH_FACTOR = 1024
 _USE_RECOMPUTED = "Use the recomputed throughput."
 
 
@@ -69,10 +75,53 @@ def batch_mismatch(
     return Diagnostic("batch_mismatch", cause, remedy)
 
 
+def is_too_coarse(window: Window) -> bool:
+    return window.error_s > _MAX_ERROR * window.seconds
+
+
+def coarse_times(window: Window) -> Diagnostic | None:
+    if window.error_s <= _WARNED_ERROR * window.seconds:
+        return None
+    share = window.error_s / window.seconds
+    cause = msg("The log's times are rounded, so the throughput may be off by up to {:.1%}.", share)
+    remedy = msg("Time more steps, from early in the epoch, and of one run alone.")
+    if is_too_coarse(window):
+        return Diagnostic("coarse_times", cause, msg("No throughput is given. {}", remedy))
+    return Diagnostic("coarse_times", cause, remedy)
+
+
+def batch_against_epoch(steps: int, global_batch: int) -> Diagnostic | None:
+    """For a batch that the log does not state. Flags often give all devices' batch as each one's."""
+    for factor in range(2, _MAX_BATCH_FACTOR + 1):
+        batch, rest = divmod(global_batch, factor)
+        if not rest and TRAIN_IMAGES // batch <= steps <= math.ceil(TRAIN_IMAGES / batch):
+            cause = msg(
+                "Its {:,} steps an epoch fit ImageNet at {:,} images a step, not {:,}.",
+                steps,
+                batch,
+                global_batch,
+            )
+            remedy = (
+                "No throughput is given. --batch-size is per device, and --devices counts those of all hosts."
+            )
+            return Diagnostic("batch_mismatch", cause, remedy)
+    return None
+
+
+def other_data(steps: int, global_batch: int) -> Diagnostic | None:
+    if abs(steps * global_batch - TRAIN_IMAGES) <= global_batch + 0.01 * TRAIN_IMAGES:
+        return None
+    cause = msg("An epoch of {:,} steps of {:,} images is not ImageNet's.", steps, global_batch)
+    remedy = (
+        "If it trained on ImageNet, check --devices and --batch-size. Otherwise do not compare its accuracy."
+    )
+    return Diagnostic("partial_data", cause, remedy)
+
+
 def own_figure_conflict(reported: Reported, own_ips: float, recomputed: list[float]) -> Diagnostic | None:
     """For lines without throughputs of their own. `recomputed` is over the window, and over all lines."""
     if own_ips >= _AGREEMENT * min(recomputed) and (
-        reported.is_queued or _AGREEMENT * own_ips <= max(recomputed)
+        reported.may_be_far_higher or _AGREEMENT * own_ips <= max(recomputed)
     ):
         return None
     ours, theirs = format_throughput(recomputed[0]), format_throughput(own_ips)
@@ -92,6 +141,8 @@ def explain_gap(
 
     if reported.is_queued and excess > 0:
         add("queued_work", msg("It times the queueing of work, not the work."))
+    if reported.skips_data_wait and excess > 0:
+        add("data_wait_skipped", msg("It leaves out the wait for data."))
     if has_stall and excess > 0:
         add("stall_hidden", msg("It hides a stall."))
     if reported.counts_warmup and excess < 0 and window.first > 0:
@@ -100,7 +151,7 @@ def explain_gap(
         add("mean_of_rates", msg("It is a mean of steps' throughputs, in which slow steps weigh too little."))
     if reported.is_running_average:
         add("running_average", msg("It is a mean of running averages, in which early steps weigh too much."))
-    if lines["epoch"][-1] > lines["epoch"][0]:
+    if lines["epoch"][-1] > lines["epoch"][0] and not reported.is_of_first_epoch:
         add("more_epochs", msg("It covers all epochs, and the window only the first."))
     if not gaps:
         add("other_steps", msg("It covers more steps than the window, or uses another clock."))

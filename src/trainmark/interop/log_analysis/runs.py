@@ -37,6 +37,7 @@ def case_of_log(log: Log, path: Path, options: LogOptions) -> CaseResult:
     """A case of one run, or `Unreadable` if the window is empty and the log has nothing else."""
     if log.why_not_training:
         raise Unreadable(log.why_not_training)
+    path = log.found_in or path
     of_path = setup_of_path(path)
     setup, warnings = resolve(log, of_path, options.setup)
     unflagged, _ = resolve(log, of_path, replace(options.setup, nodes=None))
@@ -50,10 +51,16 @@ def case_of_log(log: Log, path: Path, options: LogOptions) -> CaseResult:
     )
     run, target = _with_accuracy(run, log, options.target, warnings)
     run = _with_throughput(run, log, setup, options, warnings)
+    if (
+        log.steps_per_epoch
+        and setup.global_batch
+        and not any(each.code == "batch_mismatch" for each in warnings)
+    ):
+        warnings += filter(None, [checks.other_data(log.steps_per_epoch, setup.global_batch)])
     if log.is_cut_short:
         cause = "The log ends before the tool's closing lines."
         warnings.append(Diagnostic("unfinished_log", cause, "Check that the run did not fail."))
-    if len(losses := lines["loss"][~np.isnan(lines["loss"])]) and np.isinf(losses[-1]):
+    if log.has_diverged or np.isinf(lines["loss"][~np.isnan(lines["loss"])][-1:]).any():
         message = msg("The loss is not a number. Lower the learning rate, or use a wider precision.")
         run = replace(run, status=FAILED, code="non_finite_loss", message=message, time_to_target_s=None)
     known = {name: value for name, value in vars(setup).items() if name != "devices_per_node"}
@@ -68,6 +75,8 @@ def case_of_log(log: Log, path: Path, options: LogOptions) -> CaseResult:
         environment=log.environment,
         warnings=warnings + log.warnings,
         has_flagged_nodes=setup.nodes != unflagged.nodes and not options.setup.devices,
+        has_any_model=log.has_any_model,
+        is_found_beside=bool(log.found_in),
     )
 
 
@@ -87,7 +96,7 @@ def _with_throughput(
         window = find_window(log.steps.lines, log.warmup, options.warmup, options.steps)
     except Unreadable as error:
         is_default_window = options.warmup is None and options.steps is None
-        if is_default_window and own_ips and log.reported and not log.reported.is_queued:
+        if is_default_window and own_ips and log.reported and not log.reported.may_be_far_higher:
             remedy = (
                 "Its throughput is its own figure, which counts evaluation, and may count the warm-up."
                 if log.reported.counts_evaluation
@@ -121,10 +130,11 @@ def _over_window(
             raise Unreadable(join(" ", [cause, remedy]))
         warnings.append(Diagnostic("clock_set_back", cause, msg("No throughput is given. {}", remedy)))
         return run
-    run = replace(run, warmup=window.first, steps=window.steps, window_s=window.seconds)
+    window_s = window.seconds if log.has_whole_steps else None
+    run = replace(run, warmup=window.first, steps=window.steps, window_s=window_s)
     stall = find_stall(window)
-    warnings += filter(None, [window.warning, stall])
-    if not images_per_step:
+    warnings += filter(None, [window.warning, stall, checks.coarse_times(window)])
+    if not images_per_step or checks.is_too_coarse(window):
         return run
     ips = images_per_step * window.steps / window.seconds
     if conflict := _conflict(run, log, window, line_ips, images_per_step):
@@ -141,6 +151,13 @@ def _over_window(
 def _conflict(
     run: RunResult, log: Log, window: Window, line_ips: Lines, images_per_step: float
 ) -> Diagnostic | None:
+    is_stated = log.images_per_step or log.setup.global_batch or (log.setup.batch_size and log.setup.devices)
+    if (
+        log.steps_per_epoch
+        and not is_stated
+        and (mismatch := checks.batch_against_epoch(log.steps_per_epoch, int(images_per_step)))
+    ):
+        return mismatch
     if np.isfinite(line_ips).any():
         # A throughput per device fits any number of devices, so only the batch has to come from the log.
         is_per_device = bool(log.reported and log.reported.is_per_device)

@@ -8,6 +8,7 @@ from trainmark.util.messages import Diagnostic, join, msg
 # The flags to advise. Each applies to all logs that lack its value, so --nodes would be wrong for some.
 FLAGS = {
     "framework": "--framework",
+    "model": "--model",
     "nodes": "--devices-per-node",
     "devices": "--devices",
     "batch_size": "--batch-size",
@@ -15,6 +16,7 @@ FLAGS = {
 }
 _WORDS = {
     "framework": msg("framework"),
+    "model": msg("model"),
     "nodes": msg("number of hosts"),
     "devices": msg("number of devices"),
     "batch_size": msg("batch per device"),
@@ -42,7 +44,7 @@ def resolve(log: Log, of_path: Setup, of_flags: Setup) -> tuple[Setup, list[Diag
         cause = msg("The log does not state its devices, and its lines show {}.", setup.devices)
         remedy = "If other hosts logged elsewhere, or the file holds several runs, add --devices."
         warnings.append(Diagnostic("counted_devices", cause, remedy))
-    return setup, _conflicts(setup, of_path, of_flags) + _unknowns(setup) + warnings
+    return setup, _conflicts(setup, of_path, of_flags) + _unknowns(setup, log) + warnings
 
 
 def _hosts_fit(other: Setup, setup: Setup) -> bool:
@@ -76,6 +78,7 @@ def _quotient(whole: int, part: int) -> int | None:
 def _conflicts(setup: Setup, of_path: Setup, of_flags: Setup) -> list[Diagnostic]:
     conflicts = []
     size = msg("{:,} device(s)" if setup.devices else "{:,} host(s)", setup.devices or setup.nodes or 0)
+    of_path = replace(of_path, model=None)  # a file's name may spell it in any way
     for name, flag in (FLAGS | {"nodes": "--nodes"}).items():
         for source, other in ((msg("its path"), of_path), (flag, of_flags)):
             if (value := getattr(other, name)) not in (None, getattr(setup, name)):
@@ -86,8 +89,9 @@ def _conflicts(setup: Setup, of_path: Setup, of_flags: Setup) -> list[Diagnostic
     return conflicts
 
 
-def _unknowns(setup: Setup) -> list[Diagnostic]:
-    if not (names := [name for name in FLAGS if getattr(setup, name) is None]):
+def _unknowns(setup: Setup, log: Log) -> list[Diagnostic]:
+    wanted = (name for name in FLAGS if name != "model" or log.has_any_model)
+    if not (names := [name for name in wanted if getattr(setup, name) is None]):
         return []
     words, flags = [_WORDS[name] for name in names], [FLAGS[name] for name in names]
     cause = msg(

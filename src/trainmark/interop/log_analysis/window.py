@@ -36,6 +36,11 @@ class Window:
         return float(self.lines["clock"][-1] - self.lines["clock"][0])
 
     @property
+    def error_s(self) -> float:
+        """How far rounding in the log may have moved `seconds`."""
+        return float(self.lines["error"][[0, -1]].sum())
+
+    @property
     def usual_step_s(self) -> float:
         return float(np.median(step_times(self.lines[1:])))
 

@@ -30,7 +30,7 @@ class _Runs:
 
     @property
     def is_usable(self) -> bool:
-        return self._readers[0].log.is_usable
+        return self._readers[0].has_figures
 
     @property
     def is_full(self) -> bool:
@@ -44,11 +44,12 @@ class _Runs:
         if starts:
             self._starting_rank = rank
         for start, end in itertools.pairwise(sorted({0, len(text), *starts})):
-            if start in starts and self._readers[-1].log.is_usable:
+            piece, reader = text[start:end], self._readers[-1]
+            if start in starts and reader.has_figures and reader.starts_run(piece.partition("\n")[0]):
                 self._readers.append(self._new_reader())
             if self.is_full:
                 return
-            self._readers[-1].parse(text[start:end], rank)
+            self._readers[-1].parse(piece, rank)
 
     def finish(self) -> list[Log]:
         logs = [log for reader in self._readers for log in reader.finish() if log.is_usable]
@@ -60,7 +61,14 @@ class _Runs:
 
 def read_logs(path: Path, wanted_steps: Sequence[int] = ()) -> list[Log]:
     """One for each run in the file, or `Unreadable`."""
-    readers: list[type[Reader]] = [registry.load(entry) for entry in registry.READERS]
+    kind, logs = parse_file(path, [registry.load(entry) for entry in registry.READERS], wanted_steps)
+    return kind.with_neighbours(logs, path, wanted_steps)
+
+
+def parse_file(
+    path: Path, readers: list[type[Reader]], wanted_steps: Sequence[int]
+) -> tuple[type[Reader], list[Log]]:
+    """Its format among `readers`, and its runs without what other files say of them."""
     formats: dict[type[Reader], _Runs] = {}
     opening, ending, size, ranks = "", "", 0, set[int | None]()
     for rank, text in by_rank(blocks(path)):
@@ -70,13 +78,13 @@ def read_logs(path: Path, wanted_steps: Sequence[int] = ()) -> list[Log]:
         size += len(text)
         is_settled = size > _MIXED_FORMATS_WITHIN and any(runs.is_usable for runs in formats.values())
         for kind in () if is_settled else readers:
-            if kind not in formats and any(mark in text for mark in kind.MARKERS):
+            if kind not in formats and kind.recognises(text):
                 formats[kind] = _Runs(kind, wanted_steps)
         for runs in formats.values():
             runs.parse(text, rank)
         if any(runs.is_full for runs in formats.values()):
             break
-    parsed = [logs for kind in readers if kind in formats and (logs := formats[kind].finish())]
+    parsed = [(kind, logs) for kind in readers if kind in formats and (logs := formats[kind].finish())]
     if not parsed:
         cause = msg("It has no line of a known log format.")
         if formats:
@@ -85,9 +93,9 @@ def read_logs(path: Path, wanted_steps: Sequence[int] = ()) -> list[Log]:
         if error := last_error(ending):
             cause = msg("{} Its last error is: {}", cause, error)
         raise (NoFigure if formats or error else Unreadable)(cause)
-    logs = max(parsed, key=lambda logs: any(log.scores for log in logs))
+    kind, logs = max(parsed, key=lambda each: any(log.scores for log in each[1]))
     for log in logs:
         add_library_output(log, opening)
         if log.setup.devices_per_node:  # only then is a launcher's rank known to be a device
             log.ranks_seen = len(ranks - {None})
-    return logs
+    return kind, logs

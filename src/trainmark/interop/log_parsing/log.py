@@ -1,7 +1,9 @@
 """What one run's log holds, once parsed, and the base class of every format's reader."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from trainmark.interop.log_parsing.steps import Steps
@@ -64,6 +66,12 @@ class Reported:
     counts_warmup: bool = False
     counts_evaluation: bool = False
     is_queued: bool = False  # it may time the queueing of work, not the work
+    skips_data_wait: bool = False
+    is_of_first_epoch: bool = False
+
+    @property
+    def may_be_far_higher(self) -> bool:
+        return self.is_queued or self.skips_data_wait
 
 
 @dataclass
@@ -80,6 +88,11 @@ class Log:
     ranks_seen: int = 0  # how many printed; the others' lines may be in other files
     images_per_step: float | None = None  # where the lines say so themselves
     warmup: int | None = None  # where the tool declares it
+    steps_per_epoch: int | None = None
+    found_in: Path | None = None  # where it is of another file than the one that was named
+    has_any_model: bool = False  # whether a log that names no model may well be of another than ResNet-50
+    has_whole_steps: bool = True  # False if a "step" is the mean of an unknown number of them
+    has_diverged: bool = False  # for a log without lines to show it
     has_exact_ips: bool = True  # whether a line's throughput is its images over its time
     has_timestamps: bool = True  # False if the clock is worked out from durations or throughputs
     is_dated: bool = True  # whether the clock is Unix time
@@ -121,6 +134,18 @@ class Reader:
     def __init__(self) -> None:
         self.log = Log(self.TOOL)
 
+    @classmethod
+    def recognises(cls, text: str) -> bool:
+        return any(mark in text for mark in cls.MARKERS)
+
+    @property
+    def has_figures(self) -> bool:
+        return self.log.is_usable
+
+    def starts_run(self, line: str) -> bool:
+        """Whether a line that matches `RUN_START` ends this reader's run."""
+        return True
+
     def parse(self, text: str, rank: int | None) -> None:
         """Called with each block of one rank's lines. Search within lines, as a launcher may prefix them."""
         raise NotImplementedError
@@ -128,6 +153,11 @@ class Reader:
     def finish(self) -> list[Log]:
         """Called after the last block."""
         return [self.log]
+
+    @classmethod
+    def with_neighbours(cls, logs: list[Log], path: Path, wanted_steps: Sequence[int]) -> list[Log]:
+        """Adds what the files beside `path` say of its runs."""
+        return logs
 
 
 def model_name(name: str) -> str:

@@ -21,6 +21,7 @@ _LINE = np.dtype(
             "step",  # as the log numbers it
             "count",  # the same, counting on over epochs
             "clock",
+            "error",  # how far rounding may have moved a clock that was worked out
             "span",  # steps since the line before; NaN in an epoch's first line
             "seconds",  # which they took
             "loss",  # NaN where the line has none, and infinite where it is not a number
@@ -44,7 +45,14 @@ class Steps:
         return rank is None or self._rank in (None, rank)
 
     def add(
-        self, rank: int | None, epoch: Any, step: Any, clock: Any, losses: Any = (), throughputs: Any = ()
+        self,
+        rank: int | None,
+        epoch: Any,
+        step: Any,
+        clock: Any,
+        losses: Any = (),
+        throughputs: Any = (),
+        errors: Any = 0,
     ) -> None:
         """Adds lines, given as columns. `clock` is in seconds, and `epoch` may be one number for all.
 
@@ -55,7 +63,7 @@ class Steps:
             return
         self._rank = self._rank if rank is None else rank
         new = np.zeros(len(step), _LINE)
-        new["epoch"], new["step"], new["clock"] = epoch, step, clock
+        new["epoch"], new["step"], new["clock"], new["error"] = epoch, step, clock, errors
         new["row"], new["loss"], new["ips"] = np.arange(1, len(new) + 1), np.nan, np.nan
         last = self.lines[-1:]
         lines = np.concatenate([last, _where(np.isfinite(new["clock"]), new)])

@@ -54,6 +54,13 @@ def loss(value: Any) -> float:
     return math.inf if str(value).lower().lstrip("-") in ("nan", "inf") else number(value)
 
 
+def losses(texts: Sequence[str]) -> NDArray[Any]:
+    values = numbers(texts)
+    for row in np.flatnonzero(np.isnan(values)).tolist():
+        values[row] = loss(texts[row])
+    return values
+
+
 def unix_times(dates: Sequence[str]) -> NDArray[Any]:
     """Of ISO dates. Logs name no zone, so they are read as UTC."""
     try:

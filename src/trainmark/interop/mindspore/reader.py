@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.interop.log_parsing.log import PRECISIONS, Log, Reader, Score
-from trainmark.interop.log_parsing.values import columns, count, found, loss, numbers, per_cent
+from trainmark.interop.log_parsing.values import columns, count, found, losses, numbers, per_cent
 from trainmark.util.messages import msg
 
 _LINE = re.compile(
@@ -48,7 +48,9 @@ class MindSporeReader(Reader):
         for epoch, scores in _SCORE.findall(text) if "acc" in text else ():
             if (top1 := per_cent(found(_TOP1, scores), 100)) is not None:
                 self.log.add_score(int(epoch), Score(math.nan, top1, per_cent(found(_TOP5, scores), 100)))
-        (sinks, steps, losses, took, step_ms), _ = columns(_LINE, self._last_loss_lines.get(rank, "") + text)
+        (sinks, steps, loss_texts, took, step_ms), _ = columns(
+            _LINE, self._last_loss_lines.get(rank, "") + text
+        )
         # A time belongs to the sink that the last loss line before it names.
         is_loss_line = np.fromiter(map(bool, sinks), bool, len(sinks))
         owners = np.maximum.accumulate(np.where(is_loss_line, np.arange(len(sinks)), -1))
@@ -57,11 +59,11 @@ class MindSporeReader(Reader):
         sink, step = (numbers([column[row] for row in rows]) for column in (sinks, steps))
         sink_ms, each_ms = (numbers([column[row] for row in timed.tolist()]) for column in (took, step_ms))
         counted = self._steps_of(sink, step, sink_ms / np.where(each_ms > 0, each_ms, np.nan))
-        new = np.column_stack([sink, counted, _losses([losses[row] for row in rows]), sink_ms])
+        new = np.column_stack([sink, counted, losses([loss_texts[row] for row in rows]), sink_ms])
         self._timings = np.concatenate([self._timings, new[np.isfinite(sink_ms) & (counted > 0)]])
         if len(owners) and (last := owners[-1]) >= 0:
             self._last_loss_lines[rank] = (
-                f"epoch: {sinks[last]} step: {steps[last]}, loss is {losses[last]}\n"
+                f"epoch: {sinks[last]} step: {steps[last]}, loss is {loss_texts[last]}\n"
             )
         if len(self._timings) > 100 * _OPEN_SINKS:
             last_sink = self._timings[:, 0].max()
@@ -103,17 +105,10 @@ class MindSporeReader(Reader):
             self._step = (sinks[0] - 1) * closing[first[0], 1]
             steps += self._step
             self.log.steps.add(None, 0, [self._step], [0.0])
-        losses = closing[first, 2]
-        self.log.steps.add(None, 0, steps, clocks, np.where(np.isnan(losses), "", losses.astype(object)))
+        values = closing[first, 2]
+        self.log.steps.add(None, 0, steps, clocks, np.where(np.isnan(values), "", values.astype(object)))
         self._sink, self._step, self._clock = sinks[-1], steps[-1], clocks[-1]
 
     def finish(self) -> list[Log]:
         self._close(np.inf)
         return [self.log]
-
-
-def _losses(texts: list[str]) -> NDArray[Any]:
-    losses = numbers(texts)
-    for row in np.flatnonzero(np.isnan(losses)):
-        losses[row] = loss(texts[row])
-    return losses

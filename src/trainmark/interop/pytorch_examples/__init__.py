@@ -1,0 +1,1 @@
+"""imagenet/main.py of pytorch/examples."""
