@@ -224,6 +224,7 @@ def test_timms_folder_is_one_run_whichever_file_is_named():
     cases = [report(path)["cases"] for path in ("run", "run/summary.csv", "run/train.log")]
     [case], *others = ([each | {"origin": None} for each in named] for named in cases)
     assert others == [[case], [case]] and len(case["runs"]) == 1 and case["images_per_second"]
+    assert report("run")["unread"] == []
 
 
 def test_another_runs_files_are_not_mixed_in():

@@ -13,6 +13,7 @@ from trainmark.interop.log_analysis.cases import gather
 from trainmark.interop.log_analysis.runs import LogOptions, case_of_log
 from trainmark.interop.log_parsing.files import read_logs
 from trainmark.interop.log_parsing.text import NoFigure, Unreadable
+from trainmark.interop.timm.folder import is_companion
 from trainmark.results.acceptance import is_acceptance
 from trainmark.results.model import CaseResult, Result, Unread
 from trainmark.results.reading import INVOCATION_FILE, INVOCATIONS, RESULT_FILE, read_result
@@ -101,7 +102,7 @@ def _walk(origin: Path, unread: list[Unread]) -> Iterator[Path]:
             yield folder
         elif is_new:
             paths = (folder / each for each in files if each[0] != "." and each != SYSTEM_FILE)
-            yield from filter(Path.is_file, paths)
+            yield from (path for path in paths if path.is_file() and not is_companion(path))
 
 
 def _is_result(folder: Path) -> bool:
