@@ -1,12 +1,11 @@
 """`trainmark doctor` and the quick preflight, on hosts made of namespaces."""
 
-import contextlib
-import os
 import sys
 from pathlib import Path
 
 import pytest
 from commands import QUICK
+from faults import given_cpu
 from frameworks import require
 
 from trainmark.launch.cluster.agents import Cluster, ask_all
@@ -18,30 +17,6 @@ TINY = ("--device-type", "cpu", "--model", "tiny", "--image-size", 32, "--batch-
 
 def errors(document):
     return [(each["code"], each["hosts"]) for each in document["findings"] if each["is_error"]]
-
-
-@contextlib.contextmanager
-def given_cpu(host, share=None):
-    """That share of a core, or else first call on the processor, so that other tests cannot slow it."""
-    is_version_1 = Path("/sys/fs/cgroup/cpu/cpu.shares").exists()
-    group = Path("/sys/fs/cgroup", "cpu" * is_version_1, f"trainmark-test-{os.getpid()}-{host.name}")
-    quota, weight = ("cpu.cfs_quota_us", "cpu.shares") if is_version_1 else ("cpu.max", "cpu.weight")
-    try:
-        group.mkdir()
-        (group / weight).write_text("10000")
-        if share:
-            (group / quota).write_text(str(round(share * 100_000)))
-    except OSError as error:
-        pytest.skip(f"a CPU quota cannot be set: {error}")
-    try:
-        for process in host.processes():
-            (group / "cgroup.procs").write_text(str(process.pid))
-        yield
-    finally:
-        for pid in (group / "cgroup.procs").read_text().split():
-            with contextlib.suppress(ProcessLookupError):
-                (group.parent / "cgroup.procs").write_text(pid)
-        group.rmdir()
 
 
 def test_the_slow_link_is_named_beside_hosts_that_cannot_be_reached(cluster):

@@ -21,7 +21,7 @@ DEVICE_METRICS = ("gemm", "memory_bandwidth", "host_to_device", "device_to_host"
 class Host:
     name: str
     error: str | None = None
-    lost_at: float = 0.0
+    is_at_fault: bool = True
 
     def failure(self):
         return self.error

@@ -48,6 +48,9 @@ class Survey:
 
     def log_in(self) -> None:
         self.cluster.connect()
+        self.ask_facts()
+
+    def ask_facts(self) -> None:
         self.findings += filter(None, [missing_token(self.cluster.options)])
         hosts = self.cluster.hosts
         for host, facts in self._answered(hosts, ask_all(hosts, "facts"), "no_login"):

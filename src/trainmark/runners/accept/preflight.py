@@ -6,16 +6,18 @@ from pathlib import Path
 
 from trainmark.config.settings import Settings
 from trainmark.launch.cluster.agents import Cluster
+from trainmark.launch.cluster.remote_host import RemoteHost
 from trainmark.plan.host_data import HostData
 from trainmark.plan.hosts import data_question
 from trainmark.plan.models import ModelFinder
 from trainmark.plan.preflight.survey import Survey, gpus_wanted
 from trainmark.plan.runtimes import Runtimes, require_some
 from trainmark.runners.accept.check import Check
+from trainmark.runners.accept.mpirun import launches, restart_in_parts
 from trainmark.runners.preflight.host_jobs import HostJobs
 from trainmark.spec.acceptance import FAIL, PASS, Measurement, Row
-from trainmark.spec.cluster import HostDiagnostic, HostRecord
-from trainmark.util.messages import Diagnostic, msg
+from trainmark.spec.cluster import MPI, HostDiagnostic, HostRecord
+from trainmark.util.messages import Diagnostic, join, msg
 from trainmark.util.output import print_note
 
 NAME = "preflight"
@@ -44,7 +46,10 @@ class Surveyed:
 def survey_hosts(request: Settings, cluster: Cluster, new_folder: Callable[[str], Path]) -> Surveyed:
     print_note("Checking the hosts")
     survey, runtimes, held = Survey(cluster), Runtimes([request], {}, []), None
-    survey.log_in()
+    cluster.connect()
+    if cluster.options.launcher == MPI and cluster.hosts[1:] and any(host.error for host in cluster.hosts):
+        restart_in_parts(cluster, cluster.hosts, launches())
+    survey.ask_facts()
     if survey.records:
         runtimes = require_some(survey.load_frameworks([request]), print_note)
         survey.judge(gpus_wanted([request]))
@@ -77,6 +82,8 @@ def _measurement(survey: Survey, held: HostData | None) -> Measurement:
     names, errors = [host.name for host in survey.cluster.hosts], survey.errors
     rows = [row for each in errors for row in _failures(each)]
     blameless = {host.name for host in survey.cluster.hosts if not host.is_at_fault}
+    if names[1:] and not survey.records:  # what stops every host is seldom theirs
+        blameless = set(names)
     rows = [replace(row, drains=False) if row.host in blameless else row for row in rows]
     failed = {row.host for row in rows}
     rows += [
@@ -96,5 +103,11 @@ def _failures(error: HostDiagnostic) -> list[Row]:
     return [Row(NAME, name, None, FAIL, error.message, drains=error.code in _DRAINING) for name in hosts]
 
 
-def lost(host: str, check: Check, cause: str) -> Row:
-    return Row(NAME, host, None, FAIL, msg("It was lost in the check {}: {}.", check.name, cause))
+def lost(host: RemoteHost, check: Check) -> Row:
+    reason = msg("It was lost in the check {}: {}.", check.name, host.failure() or "")
+    return Row(NAME, host.name, None, FAIL, reason, drains=host.is_at_fault)
+
+
+def lost_by_mpirun(check: Check, cause: str) -> Row:
+    reason = msg("mpirun ended in the check {}, and every host then answered again: {}.", check.name, cause)
+    return Row(NAME, None, None, FAIL, join(" ", [reason, msg("--launcher ssh can tell which one failed.")]))

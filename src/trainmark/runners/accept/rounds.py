@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -12,6 +12,7 @@ from trainmark.results.acceptance_store import AcceptInvocation
 from trainmark.runners.accept import preflight
 from trainmark.runners.accept.check import Check
 from trainmark.runners.accept.fleet import Fleet
+from trainmark.runners.accept.mpirun import launches, restart_in_parts
 from trainmark.runners.accept.verdict import Judge, draining_rows
 from trainmark.spec.acceptance import FAIL, Measurement, Row
 from trainmark.spec.cluster import MPI, name_some
@@ -29,6 +30,7 @@ class Round:
     judge: Judge
     soak_s: float  # 0 unless it is a soak
     _lost: set[str] = field(default_factory=set)
+    _launches: Iterator[int] = field(default_factory=launches)
 
     def complete(self, started: str, command: list[str], surveyed: Measurement) -> Acceptance:
         """`surveyed` is the preflight's. An interruption gives a verdict too, which says so."""
@@ -132,16 +134,18 @@ class Round:
         """Returns those whose agents have ended since the last call."""
         cluster = self.fleet.cluster
         known = [host for host in cluster.named(list(self.fleet.records)) if host.name not in self._lost]
-        ended = dead = sorted((host for host in known if host.failure()), key=lambda host: host.lost_at)
-        if ended and cluster.options.launcher == MPI:  # which ends all its agents when it loses one
-            others = [host for host in known if host is not ended[0]]
-            for host in others:
-                host.disconnect()
-            cluster.restart_lost([host.name for host in others])
-            ended, dead = known, [host for host in known if host.failure()]
-        rows = [preflight.lost(host.name, check, host.failure() or "") for host in dead]
+        ended = dead = [host for host in known if host.failure()]
+        rows = []
+        if ended and cluster.options.launcher == MPI:
+            cause, launchers = ended[0].failure() or "", {host.launcher for host in ended}
+            ended = [host for host in known if host.launcher in launchers]
+            if ended[1:]:
+                restart_in_parts(cluster, ended, self._launches)
+            dead = [host for host in ended if host.failure()]
+            rows = [] if dead else [preflight.lost_by_mpirun(check, cause)]
+        rows += [preflight.lost(host, check) for host in dead]
         for row in rows:
-            print_note(f"{row.host}: {row.reason}")
+            print_note(f"{row.host or 'The cluster'}: {row.reason}")
         self._lost.update(host.name for host in dead)
         if rows:
             self._add(preflight.PREFLIGHT, Measurement(rows=rows, hosts=[host.name for host in dead]))
