@@ -60,6 +60,7 @@ class Row:
     conditions: str | None = None
     peer: str | None = None
     drains: bool = True  # whether a failure puts the host on the drain list
+    code: str | None = None  # of a run that failed, as `spec.outcome` has them
     check: str = ""  # that it belongs to. Judging fills it in
 
     def __post_init__(self) -> None:

@@ -129,10 +129,19 @@ def failed_runs(name: str, runs: list[GroupRun]) -> list[Row]:
     for run in failed:
         reason = msg("{} The logs are in {}", run.outcome.message or "", run.folder)
         if run.hosts[1:]:
-            rows.append(Row(name, None, None, FAIL, msg("On {}: {}", name_some(run.hosts), reason)))
+            rows.append(
+                Row(
+                    name,
+                    None,
+                    None,
+                    FAIL,
+                    msg("On {}: {}", name_some(run.hosts), reason),
+                    code=run.outcome.code,
+                )
+            )
         else:
             drains = not is_common and run.outcome.code not in _NOT_THE_HOSTS
-            rows.append(Row(name, run.hosts[0], None, FAIL, reason, drains=drains))
+            rows.append(Row(name, run.hosts[0], None, FAIL, reason, drains=drains, code=run.outcome.code))
     return rows
 
 

@@ -121,12 +121,12 @@ class Round:
             if not (check.runs_ranks and spoilt.intersection(hosts)):
                 self._add(check, found)
                 return
-            # What a lost host spoilt starts again without it. Wrong results are kept, and figures are not.
+            # What a lost host spoilt starts again without it. Only wrong results are kept.
             again = [name for name in hosts if name in spoilt or check.scope != "host"]
             if whole := set(hosts).difference(again):
                 self._add(check, found.of_hosts(whole))
             part = found.of_hosts(set(again))
-            failures = [row for row in part.rows if row.status == FAIL]
+            failures = [row for row in part.rows if row.status == FAIL and not row.code]
             self._add(check, Measurement(rows=failures, hashes=part.hashes, hosts=again, is_retry=True))
             hosts = self.fleet.alive(again)
 
