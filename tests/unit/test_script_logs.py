@@ -211,6 +211,7 @@ def test_a_summary_gives_accuracy_and_no_throughput():
     [
         ["epoch,train_loss,eval_loss,eval_prec1,eval_prec5", "0,6.5,6.1,10.5,30.25"],
         ["\ufeffEpoch;Train_Loss;Eval_Loss;Eval_Top1;Eval_Top5\r", "\r", "0;6,5;6,1;10,5;30,25\r"],
+        ["Eval Top1,Train Loss,Epoch", "10.5,6.5,0"],
         ["My run", '"epoch"\t"train_loss"\t"eval_top1"\t"eval_top5"', '"0"\t"6.5"\t"10.5"\t"30.25"'],
     ],
 )

@@ -10,8 +10,8 @@ from trainmark.interop.log_parsing.log import Log, Reader, Score
 from trainmark.interop.log_parsing.values import count, loss, number, per_cent
 from trainmark.interop.timm import folder
 
-_HEADER = re.compile(r'epoch"? *([,;\t|]) *"?train_loss', re.IGNORECASE)
-_TOP1 = re.compile("eval_(?:top|prec)1", re.IGNORECASE)
+_COLUMNS = [re.compile(name, re.IGNORECASE) for name in ("epoch", "train.loss", "eval.(?:top|prec)1")]
+_SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 4096
 
 
@@ -32,13 +32,14 @@ class SummaryReader(Reader):
 
     @classmethod
     def recognises(cls, text: str) -> bool:
-        return bool(_HEADER.search(text, 0, _HEADER_WITHIN)) and bool(_TOP1.search(text, 0, _HEADER_WITHIN))
+        return any(map(_is_header, text[:_HEADER_WITHIN].splitlines()))
 
     def parse(self, text: str, rank: int | None) -> None:
         for line in text.splitlines():
-            if header := _HEADER.search(line, 0, 200):  # older versions repeat it when they resume
-                self._separator = header[1]
-                self._names = [name.lower().replace("prec", "top") for name in self._cells(line)]
+            if _is_header(line):  # older versions repeat it when they resume
+                self._separator = max(_SEPARATORS, key=line.count)
+                names = (re.sub(r"\W", "_", name.lower()) for name in self._cells(line))
+                self._names = [name.replace("prec", "top") for name in names]
             elif self._names and len(cells := self._cells(line)) >= len(self._names):
                 self._add(
                     {name: cell.replace(",", ".") for name, cell in zip(self._names, cells, strict=False)}
@@ -71,3 +72,7 @@ class SummaryReader(Reader):
     @classmethod
     def with_neighbours(cls, logs: list[Log], path: Path, wanted_steps: Sequence[int]) -> list[Log]:
         return [folder.complete_summary(logs[0], path, wanted_steps)]
+
+
+def _is_header(line: str) -> bool:
+    return all(column.search(line) for column in _COLUMNS)
