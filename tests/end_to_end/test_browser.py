@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import verdicts
 from commands import trainmark
+from nights import night, planned
 from records import environment
 from studies import case, diagnosed, stored, study
 
@@ -14,6 +15,7 @@ from trainmark.analysis.cost import Pricing
 from trainmark.report.acceptance import outputs
 from trainmark.report.pages import formats
 from trainmark.report.pages.formats import PageOptions
+from trainmark.runners.accept.checks import CHECKS
 
 MARKUP = (
     "</svg></title><img src=x onerror=\"document.title='run'\"><script>alert(1)</script>&amp; $x^$ {{7*7}}"
@@ -84,8 +86,12 @@ def pages(report):
     folder = report.parent
     diagnosed(folder / "diagnosed", [(0.0, 0.1), (0.0, 0.2)], 0.25, link=1e9)
     trainmark("report", folder / "diagnosed", "--out", folder / "diagnosis.html")
+    sweep = planned()
+    nights = [night(day, 1 - 0.1 * (day > 6) + day % 2 / 500, sweep) for day in range(10)]
+    trainmark("history", *nights, "--out", folder / "history.html")
+    titles = verdicts.TITLES | {each.name: each.title for each in CHECKS}  # no fewer columns than a real run
     names = [f"gpu-{number}.rack-7.datacentre.example.org" for number in range(12)]
-    made = {"en": verdicts.verdict(), "zh": verdicts.verdict(12, names=names, devices=2, gemm=400)}
+    made = {"en": verdicts.verdict(titles=titles), "zh": verdicts.verdict(12, names=names, devices=2, gemm=400)}
     for language, verdict in made.items():
         (folder / f"accept-{language}.html").write_text(
             outputs.text(verdict, folder, "html", language), "utf-8"
@@ -141,7 +147,7 @@ def test_dark_reaches_the_charts_and_print_is_light_and_whole(show, report):
     assert page.locator("details td").first.evaluate("cell => cell.checkVisibility()")
 
 
-@pytest.mark.parametrize("name", ["page", "diagnosis", "accept-en", "accept-zh"])
+@pytest.mark.parametrize("name", ["page", "diagnosis", "history", "accept-en", "accept-zh"])
 def test_nothing_is_cut_or_tiny_on_a_phone_or_a_sheet_of_a4(show, pages, name):
     page = show(pages[name])
     for media, width, smallest in (("screen", 390, 10), ("print", 688, 8)):

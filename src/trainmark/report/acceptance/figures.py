@@ -182,5 +182,5 @@ def _cell(rows: list[Row]) -> str:
     if not rows:
         return ""
     row = min(rows, key=margin)
-    values = " → ".join(figure_text(each, row.unit, False) for each in row.tries or [row.measured])
+    values = " → ".join(figure_text(each, row.unit, False) for each in row.tries or [row.measured or 0.0])
     return f"{MARKS[FAIL]} {values}" if row.status == FAIL else values
