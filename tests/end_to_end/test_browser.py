@@ -87,11 +87,14 @@ def pages(report):
     diagnosed(folder / "diagnosed", [(0.0, 0.1), (0.0, 0.2)], 0.25, link=1e9)
     trainmark("report", folder / "diagnosed", "--out", folder / "diagnosis.html")
     sweep = planned()
-    nights = [night(day, 1 - 0.1 * (day > 6) + day % 2 / 500, sweep) for day in range(10)]
+    nights = [night(day, 1 - 0.1 * (day > 6) + day % 2 / 500, sweep, folder / f"n{day}") for day in range(10)]
     trainmark("history", *nights, "--out", folder / "history.html")
     titles = verdicts.TITLES | {each.name: each.title for each in CHECKS}  # no fewer columns than a real run
     names = [f"gpu-{number}.rack-7.datacentre.example.org" for number in range(12)]
-    made = {"en": verdicts.verdict(titles=titles), "zh": verdicts.verdict(12, names=names, devices=2, gemm=400)}
+    made = {
+        "en": verdicts.verdict(titles=titles),
+        "zh": verdicts.verdict(12, names=names, devices=2, gemm=400),
+    }
     for language, verdict in made.items():
         (folder / f"accept-{language}.html").write_text(
             outputs.text(verdict, folder, "html", language), "utf-8"
