@@ -101,6 +101,12 @@ def test_the_pair_matrix_marks_slow_pairs_from_both_ends():
     ]
 
 
+def test_a_direction_that_was_not_measured_stays_empty():
+    links = [Link("tcp", f"node0{a}", f"node0{b}", 10 * a + b, "Gb/s") for a, b in ((1, 2), (2, 1), (1, 3))]
+    first, second, third, _ = lines(replace(SOUND, links=links), "communication", 1)
+    assert (first[1:4], second[1], third[1]) == (("", "12.0", "13.0"), "21.0", "-")
+
+
 def test_drained_hosts_have_their_reasons_and_whole_commands():
     for form in ("markdown", "terminal"):
         assert set(FAILED.drain_commands) <= set(map(str.strip, text(FAILED, form).splitlines()))
@@ -207,14 +213,19 @@ def test_prometheus_has_base_units_and_each_series_once():
     assert found["gemm_limit_flops_per_second", REFERENCE, f"{GPU}, bf16", "1", "node02", ""] == 495e12
     assert found["pair_bytes_per_second", "1 GiB", "", "node01", "node03"] == pytest.approx(94.9e9, 1e-3)
     assert found["efficiency_ratio", "ResNet-50", "", "", ""] == pytest.approx(0.93)
-    [in_bits] = gauges(with_rows([Row("bus", None, None, PASS, "", REFERENCE, 8, "Gb/s")]))[-1:]
+    [in_bits] = gauges(with_rows([Row("bus", None, None, PASS, "", REFERENCE, 8, "Gb/s", conditions="")]))[
+        -1:
+    ]
     assert (in_bits.name, in_bits.value) == ("trainmark_accept_bus_bytes_per_second", 1e9)
 
 
 def test_odd_names_and_figures_give_every_format():
     names = ['a"\\\n{}', "<b>|\x1b[2J", "\udcff", "${x}$"]
     odd = verdict(names=names, devices=2, ended="soon")
-    rows = [*odd.checks, Row("new", "gone", 3, FAIL, "No.", "other", math.nan, "x/s", 0.0, check="later")]
+    rows = [
+        *odd.checks,
+        Row("new", "gone", 3, FAIL, "No.", "other", math.nan, "x/s", 0.0, conditions="", check="later"),
+    ]
     odd = replace(
         odd,
         checks=rows,

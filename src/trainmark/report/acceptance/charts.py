@@ -116,7 +116,9 @@ def pair_matrix(verdict: Acceptance, links: list[Link], say: Words) -> list[Char
         axes.grid(False)
         axes.set_anchor("C")
 
-    caption = say("A cross marks a slow pair. Empty cells were not measured.")
+    caption = network.with_direction(
+        say("A cross marks a slow pair. Empty cells were not measured."), links, say
+    )
     if step > 1:
         caption += " " + say("A cell shows the slowest pair between two groups of {} hosts.", step)
     return [Chart(f"pairs-{links[0].name}", network.title_of(verdict, links, say), caption, 4.8, draw)]

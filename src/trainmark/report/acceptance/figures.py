@@ -10,6 +10,7 @@ from trainmark.report.acceptance.findings import (
     counts,
     figure_text,
     grouped,
+    is_figure,
     margin,
     place,
     row_title,
@@ -28,7 +29,7 @@ _MOST_SOURCES = 3
 
 def _by_kind(verdict: Acceptance) -> list[list[Row]]:
     """Figures that can be compared, with those of a metric together."""
-    rows = (row for row in verdict.checks if row.basis != EXACT and row.measured is not None)
+    rows = (row for row in verdict.checks if is_figure(row))
     metrics = grouped(rows, lambda row: row.name).values()
     return [own for each in metrics for own in grouped(each, lambda row: (row.conditions, row.unit)).values()]
 
@@ -125,9 +126,7 @@ def exact_tests(verdict: Acceptance, say: Words) -> list[Block]:
 def every_figure(verdict: Acceptance, say: Words) -> list[Block]:
     if not (kinds := _by_kind(verdict)):
         return []
-    blocks: list[Block] = [
-        say("An arrow leads from a first try to the second. ✗ marks a figure below a limit.")
-    ]
+    blocks: list[Block] = [say("An arrow leads from a try to the next. ✗ marks a figure below a limit.")]
     for rows in kinds:
         lines = list(
             grouped(rows, lambda row: (row.host, row.peer, (row.device or 0) // _DEVICES_ACROSS)).values()

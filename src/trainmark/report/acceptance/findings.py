@@ -79,6 +79,11 @@ def figure_text(value: float | None, unit: str | None, with_unit: bool = True) -
     return text if with_unit else text.partition(" ")[0]
 
 
+def is_figure(row: Row) -> bool:
+    """A row that says where a fault lies may repeat a figure, without its conditions."""
+    return row.basis != EXACT and row.measured is not None and row.conditions is not None
+
+
 def margin(row: Row) -> float:
     """Lower is worse."""
     return row.measured / row.limit if row.basis != EXACT and row.measured is not None and row.limit else 0.0
@@ -141,8 +146,7 @@ def findings(verdict: Acceptance, rows: Iterable[Row], most: int, say: Words) ->
 
 
 def _subject(row: Row) -> Hashable:
-    is_figure = row.basis != EXACT and row.measured is not None
-    return row.host, row.device, row.peer, row.conditions, None if is_figure else row.reason
+    return row.host, row.device, row.peer, row.conditions, None if is_figure(row) else row.reason
 
 
 def untested(verdict: Acceptance, most: int, say: Words) -> list[Finding]:

@@ -5,6 +5,7 @@ from trainmark.report.pages.blocks import UNKNOWN, Block, Column, Heading, Table
 from trainmark.report.pages.words import Words
 from trainmark.results.acceptance import Acceptance
 from trainmark.spec.acceptance import FAIL, Link
+from trainmark.util.messages import join
 
 MOST_IN_A_TABLE = 8  # hosts. More are drawn as a picture
 _MOST_SLOW = 20
@@ -18,9 +19,19 @@ def hosts_of(verdict: Acceptance, links: list[Link]) -> list[str]:
     return list(dict.fromkeys([*verdict.hosts, *(end for link in links for end in (link.host, link.peer))]))
 
 
+def _is_directed(links: list[Link]) -> bool:
+    pairs = {(each.host, each.peer) for each in links}
+    return any((peer, host) in pairs for host, peer in pairs)
+
+
 def cells_of(links: list[Link]) -> dict[tuple[str, str], Link]:
-    """A pair that was measured one way fills both of its cells."""
-    return {(each.peer, each.host): each for each in links} | {(each.host, each.peer): each for each in links}
+    """A pair that has no direction fills both of its cells."""
+    mirrored = {} if _is_directed(links) else {(each.peer, each.host): each for each in links}
+    return mirrored | {(each.host, each.peer): each for each in links}
+
+
+def with_direction(caption: str, links: list[Link], say: Words) -> str:
+    return say.text(join(" ", [caption, say("The host on the left sends.") if _is_directed(links) else None]))
 
 
 def title_of(verdict: Acceptance, links: list[Link], say: Words) -> str:
@@ -40,7 +51,11 @@ def blocks(verdict: Acceptance, links: list[Link], say: Words) -> list[Block]:
         ]
         columns.append(Column(peer, texts, tones=tones))
     key = say("✗ marks a slow pair, and a dash one that was not measured.")
-    return [Heading(title_of(verdict, links, say)), Table(columns, is_grid=True), key]
+    return [
+        Heading(title_of(verdict, links, say)),
+        Table(columns, is_grid=True),
+        with_direction(key, links, say),
+    ]
 
 
 def _cell(link: Link) -> str:

@@ -32,7 +32,7 @@ from trainmark.report.pages.blocks import (
 from trainmark.report.pages.words import Words
 from trainmark.results.acceptance import Acceptance
 from trainmark.spec.acceptance import CRITERIA, QUICK, SOAK, STANDARD
-from trainmark.util.messages import msg
+from trainmark.util.messages import Message, msg
 
 NEVER_TESTED = {
     msg("Facility"): msg(
@@ -59,7 +59,9 @@ def page_of(verdict: Acceptance, title: str | None, say: Words, has_charts: bool
         Section(say("Hosts to drain"), _drain(verdict, say), "drain"),
         Section(say("Failures"), _failures(verdict, say), "failures"),
         Section(say("Failures in earlier rounds"), _earlier(verdict, say), "earlier"),
-        Section(say("What was tested"), [Facts(_facts(verdict, say))], "run"),
+        Section(
+            say("What was tested"), [Facts(_facts(verdict, say)), Command(shlex.join(verdict.command))], "run"
+        ),
         Section(say("Criteria"), _criteria(verdict, say), "criteria"),
         Section(say("Figures and their limits"), figures.summary(verdict, say), "figures"),
         Section(say("Exact tests"), figures.exact_tests(verdict, say), "exact"),
@@ -91,7 +93,6 @@ def _facts(verdict: Acceptance, say: Words) -> dict[str, str]:
         say("launcher"): verdict.launcher,
         say("versions"): ", ".join(f"{name} {version}" for name, version in versions.items()),
         say("tags"): describe_tags(verdict.tags),
-        say("command"): shlex.join(verdict.command),
     }
     return {name: value for name, value in facts.items() if value}
 
@@ -100,13 +101,18 @@ def _drain(verdict: Acceptance, say: Words) -> list[Block]:
     if not verdict.drain:
         return []
     shown, rest = verdict.drain[:_MOST_DRAINED], verdict.drain[_MOST_DRAINED:]
-    notes = [Note(host, say.text(verdict.drain_reasons.get(host, ""))) for host in shown]
+    notes = [Note(host, _by_lines(verdict.drain_reasons.get(host, ""), say)) for host in shown]
     if rest:
         more = say("Their commands name the tests, and the JSON file has the reasons.")
         notes.append(Note(say("{:,} more host(s)", len(rest)), more))
     advice = say("trainmark has changed nothing. To take them out of service, run:")
     commands = Command("\n".join(verdict.drain_commands))
     return [*_shared(verdict, say), *listed(notes), advice, commands]
+
+
+def _by_lines(reasons: str, say: Words) -> str:
+    parts = reasons.values if isinstance(reasons, Message) and reasons.template == " " else [reasons]
+    return "\n".join(map(say.text, parts))
 
 
 def _shared(verdict: Acceptance, say: Words) -> list[Block]:

@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from trainmark.report.acceptance.findings import by_check, counts, grouped, parse_time
+from trainmark.report.acceptance.findings import by_check, counts, grouped, is_figure, parse_time
 from trainmark.results.acceptance import Acceptance
-from trainmark.spec.acceptance import EXACT, STATUSES, Row
+from trainmark.spec.acceptance import STATUSES, Row
 from trainmark.util.units import printable
 
 _PREFIXES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
@@ -66,7 +66,7 @@ def render(verdict: Acceptance) -> str:
 
 
 def _add_figure(gauges: _Gauges, row: Row, title: str) -> None:
-    if row.basis == EXACT or row.measured is None:
+    if row.measured is None or not is_figure(row):
         return
     unit, scale = _base_unit(row.unit)
     labels = {"host": row.host, "device": row.device, "peer": row.peer, "conditions": row.conditions}
