@@ -5,9 +5,12 @@ import pytest
 from source_messages import SOURCE, codes_in
 
 from trainmark.analysis.diagnosis import advice
+from trainmark.config.criteria import read_criteria
 from trainmark.config.matrix import expand
 from trainmark.config.settings import TRAINING_SETTINGS, settings_of
 from trainmark.config.suitefile import read_suite
+from trainmark.runners.accept.checks import CHECKS as ACCEPT_CHECKS
+from trainmark.runners.accept.checks import METRICS
 from trainmark.spec.frameworks import FRAMEWORKS
 from trainmark.spec.outcome import REMEDIES
 from trainmark.spec.parity import CHECKS
@@ -49,6 +52,19 @@ def test_the_example_suite_reads():
     [example] = re.findall(r"```toml\n(.*?)```", (PROJECT / "docs/bench.md").read_text(), re.S)
     Path("example.toml").write_text(example)
     assert len(expand(read_suite(Path("example.toml")), {})) == 8
+
+
+def test_the_example_criteria_read():
+    [example] = re.findall(r"```toml\n(.*?)```", (PROJECT / "docs/accept.md").read_text(), re.S)
+    Path("contract.toml").write_text(example)
+    minimums = read_criteria(Path("contract.toml"), METRICS).minimums
+    assert [limit.minimum for limit in minimums.values()] == [600, 20000, 300, 0.9]
+
+
+def test_every_check_and_metric_of_accept_is_documented():
+    text = "".join(page.read_text() for page in PROJECT.glob("docs/accept*.md"))
+    names = [*METRICS, *(check.name for check in ACCEPT_CHECKS)]
+    assert [name for name in names if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize(

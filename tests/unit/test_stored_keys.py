@@ -12,7 +12,10 @@ import pytest
 from trainmark.data.formats.manifest import Manifest
 from trainmark.data.index import Header
 from trainmark.launch.interpreters import _Remembered
+from trainmark.results.acceptance import Acceptance
+from trainmark.results.acceptance_store import AcceptInvocation, Subject
 from trainmark.results.record import Invocation, Sweep
+from trainmark.spec.acceptance import Measurement
 from trainmark.spec.events import EVENT_TYPES, EventReader, EventWriter, Step
 from trainmark.spec.job import Case, Job
 from trainmark.spec.outcome import Outcome
@@ -32,6 +35,10 @@ STORED = {
     "index": Header,
     "interpreter": _Remembered,
     **{f"event.{name}": kind for name, kind in EVENT_TYPES.items()},
+    "acceptance": Subject,
+    "accept_invocation": AcceptInvocation,
+    "measurement": Measurement,
+    "verdict": Acceptance,
 }
 
 

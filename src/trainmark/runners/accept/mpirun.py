@@ -18,7 +18,7 @@ def launches() -> Iterator[int]:
 def restart_in_parts(cluster: Cluster, hosts: list[RemoteHost], allowed: Iterator[int]) -> None:
     """Halves each group that cannot be started. Only a host that fails alone is at fault."""
     groups = deque([hosts] if hosts else [])
-    while groups and next(allowed, None):
+    while groups and next(allowed, 0) > 0:
         group = groups.popleft()
         for host in group:
             host.disconnect()
