@@ -167,7 +167,10 @@ def test_mixed_models_share_samples_and_keep_their_own_columns_and_panels():
     assert [bool(cost_of(case, PRICED).projected_90_epochs_s) for case in result.cases] == [False, True]
     rows = list(csv.DictReader(io.StringIO(formats.text(result, "csv", PageOptions("en", None, PRICED, [])))))
     assert [(row["tokens_per_second"], row["image_size"]) for row in rows] == [("4096.0", ""), ("", "224")]
-    chart = drawing.picture(throughput_charts.side_by_side(rows_of(result.cases, Words()), Words()), "svg")
+    assert throughput_charts.side_by_side(rows_of(result.cases, Words()), Words()) == []  # one bar each
+    others = [measured("c", batch_size=1), measured("d", 0.1, model="resnet50", batch_size=50)]
+    rows = rows_of(merge([result, *others]).cases, Words())
+    chart = drawing.picture(throughput_charts.side_by_side(rows, Words()), "svg")
     assert all(text in chart for text in (b"total tokens/s", b"4,096", b"total images/s", b"1,000"))
 
 

@@ -91,6 +91,10 @@ class Workload(ABC):
     @abstractmethod
     def parameter_count(self) -> int: ...
 
+    def shallower(self) -> dict[int, "Workload"]:
+        """The same model with ever fewer layers, by their count, where a backend can build it so."""
+        return {}
+
     @abstractmethod
     def training_flops(self, size: int) -> int:
         """For each sample, forward and backward."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainmark.util.files import select_keys
 from trainmark.workloads.base import Family, LayerCost, Workload
@@ -48,6 +48,10 @@ class LlamaSpec(Workload):
     def parameter_count(self) -> int:
         embeddings = self.embedding_parameters * (1 if self.is_tied else 2)
         return embeddings + self.layers * self.block_parameters + self.width
+
+    def shallower(self) -> dict[int, Workload]:
+        counts = (self.layers >> halvings for halvings in range(1, self.layers.bit_length()))
+        return {count: replace(self, layers=count) for count in counts}
 
     def flops_per_token(self, sequence_length: int) -> int:
         """The usual 6·N + 12·L·H·Q·T. N has the output layer once, and not the input embedding's look-up.

@@ -14,7 +14,6 @@ from trainmark.spec.sdc import SDC, DeviceHashes, SdcArguments
 from trainmark.spec.switches import DDP
 from trainmark.util.messages import msg
 from trainmark.workloads.base import Family, Workload
-from trainmark.workloads.llama import LLAMA_1B, LLAMA_TINY, LlamaSpec
 from trainmark.workloads.memory import Step, footprint
 
 _SHARE = 0.20
@@ -48,9 +47,9 @@ def _plan(fleet: Fleet) -> tuple[Plan, int | None, str]:
     plan = fleet.model_plan(1, Settings())
     title, memory = plan.cases[0].model, device_bytes(plan.cases[0], plan.environment)
     if not (fitted := fit_one_device(plan.cases[0], memory)):
-        stand_in = LLAMA_1B if plan.cases[0].device_kind.is_accelerator else LLAMA_TINY
-        plan = fleet.jobs.plan(Settings(model=stand_in.name, data="synthetic") | fleet.placement, 1)
-        title = msg("{} (in place of {}, which does not fit on one device)", stand_in.name, title)
+        stand_in = "llama-1b" if plan.cases[0].device_kind.is_accelerator else "llama-tiny"
+        plan = fleet.jobs.plan(Settings(model=stand_in, data="synthetic") | fleet.placement, 1)
+        title = msg("{} (in place of {}, which does not fit on one device)", stand_in, title)
         fitted = fit_one_device(plan.cases[0], memory) or (plan.cases[0], None)
     case, layers = fitted
     if layers:
@@ -65,11 +64,12 @@ def fit_one_device(case: Case, memory: int) -> tuple[Case, int | None] | None:
     batch, smallest = case.batch_size or 1, 1 if case.family.takes_tokens else 2  # BatchNorm needs two
     while batch > smallest and _needed_bytes(case, spec, batch) > memory:
         batch = max(smallest, batch // 2)
-    while isinstance(spec, LlamaSpec) and spec.layers > 1 and _needed_bytes(case, spec, batch) > memory:
-        spec = replace(spec, layers=spec.layers // 2)
+    layers = None
+    for count, shallower in case.workload.shallower().items():
+        if _needed_bytes(case, spec, batch) > memory:
+            layers, spec = count, shallower
     if case.external and _needed_bytes(case, spec, batch) > memory:
         return None
-    layers = spec.layers if isinstance(spec, LlamaSpec) and spec != case.workload else None
     return replace(case, batch_size=batch), layers
 
 
