@@ -14,7 +14,7 @@ from trainmark.runners.accept.fleet import Fleet
 from trainmark.runners.accept.preflight import PREFLIGHT
 from trainmark.runners.accept.rounds import Round
 from trainmark.runners.accept.verdict import Judge
-from trainmark.spec.acceptance import PASS, Criteria, Measurement, Row
+from trainmark.spec.acceptance import FAIL, PASS, Criteria, Measurement, Row
 from trainmark.spec.cluster import Facts, HostRecord, Interface, Rdma, RdmaPort, Transport
 from trainmark.spec.collectives import SweepPoint, bus_bytes
 from trainmark.spec.outcome import OK, Outcome
@@ -51,7 +51,8 @@ class Network:
     level: str = "quick"
     hardware: dict = field(default_factory=dict)  # for `host_record`
 
-    def accept(self, monkeypatch, *chosen, criteria=None):
+    def accept(self, monkeypatch, *chosen, criteria=None, failed=()):
+        """`failed` are the hosts that an earlier check drains."""
         self.random, self.rounds, self.sweeps = random.Random(self.seed), [], []
         self.hosts = {f"n{number}": Host(f"n{number}") for number in range(self.count)}
         monkeypatch.setattr(pairs, "time_streams", self._streams)
@@ -64,7 +65,10 @@ class Network:
         fleet = Fleet(cluster, records, names, jobs, None, None, self.level, 120.0, criteria)
         fleet.model_free_plan = self._plan
         checks = (PREFLIGHT, *(each for each in collectives.CHECKS if each.name in chosen))
-        surveyed = Measurement(rows=[Row("preflight", name, None, PASS, "") for name in names], hosts=names)
+        surveyed = Measurement(
+            rows=[Row("preflight", name, None, FAIL if name in failed else PASS, "") for name in names],
+            hosts=names,
+        )
         with open_acceptance(Path(f"out{len(list(Path().iterdir()))}"), Subject({})) as store:
             judge = Judge(store, checks, names, criteria, "quick", "ssh", set(chosen))
             return Round(fleet, judge, 0.0).complete("2026-01-01T00:00:00+00:00", ["trainmark"], surveyed)

@@ -111,6 +111,16 @@ def test_a_pair_that_is_slow_only_together_fails_and_drains_neither(monkeypatch,
 
 
 @BOTH
+@pytest.mark.parametrize("failed", ["n1", "n2"])
+def test_a_host_that_failed_already_does_not_taint_its_partner(monkeypatch, check, failed):
+    network = Network(5, together={frozenset(("n1", "n2")): 0.2})
+    verdict = network.accept(monkeypatch, check, failed=[failed])
+    [row] = [row for row in rows(verdict) if row.check == check]
+    assert (row.host, row.peer, verdict.drain) == (failed, None, [failed])
+    assert "failed another check" in row.reason
+
+
+@BOTH
 def test_with_two_hosts_the_end_cannot_be_told(monkeypatch, check):
     verdict = Network(2, {"n1": 0.05}).accept(monkeypatch, check)
     assert failed_hosts(verdict) == {"n0", "n1"} and not verdict.drain

@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 
 from trainmark.config import values
-from trainmark.config.criteria import TOLERANCE
 from trainmark.config.parser import Commands, flag_type, given_axes
-from trainmark.config.settings import CLUSTER_SETTINGS, SETTINGS
-from trainmark.spec.acceptance import LEVELS, QUICK
+from trainmark.config.settings import CLUSTER_SETTINGS, SETTINGS, TOLERANCE
+from trainmark.spec.levels import LEVELS, QUICK
 from trainmark.util.errors import UsageError
 
 _GROUPS = {

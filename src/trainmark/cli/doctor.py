@@ -2,9 +2,8 @@
 
 import argparse
 
-from trainmark.config import values
 from trainmark.config.parser import Commands, given_axes
-from trainmark.config.settings import CLUSTER_SETTINGS, SETTINGS, Setting
+from trainmark.config.settings import CLUSTER_SETTINGS, SETTINGS, TOLERANCE
 from trainmark.util.errors import UsageError
 
 _SETTINGS = [SETTINGS["framework"], SETTINGS["python"]]
@@ -14,16 +13,10 @@ _TRIAL_NAMES = (
     "activation_checkpointing batch_size steps duration"
 )
 _TRIALS = [SETTINGS[name] for name in _TRIAL_NAMES.split()]
-_TOLERANCE = Setting(
-    "tolerance",
-    lambda text: values.number_from(0.01, 0.99)(str(values.share(text))),
-    "SHARE",
-    "how much slower than the others a host or a device may be (default: 15%)",
-    is_axis=False,
-)
 _HELP = {
     "framework": "exit 1 unless it loads (default: list all; on hosts, pytorch)",
     "data": "compare it between the hosts, and train on it (default: synthetic)",
+    "tolerance": "how much slower than the others a host or a device may be (default: 15%)",
     "devices": "per host (default: all GPUs)",
     "steps": "of each host's benchmark (default: 5 s)",
     "duration": "of each host's benchmark (default: 5 s)",
@@ -41,7 +34,7 @@ def add_to(commands: Commands) -> None:
     )
     parser.add_settings("what to look at", _SETTINGS, _HELP)
     parser.add_settings("hosts", _HOSTS)
-    parser.add_settings("on hosts", [*_TRIALS, _TOLERANCE], _HELP)
+    parser.add_settings("on hosts", [*_TRIALS, TOLERANCE], _HELP)
     parser.set_defaults(run=_run)
 
 
@@ -49,8 +42,8 @@ def _run(options: argparse.Namespace) -> int:
     from trainmark.runners.command import Command
     from trainmark.runners.preflight.doctor import run_doctor
 
-    axes = given_axes(options, [*_SETTINGS, *_HOSTS, *_TRIALS, _TOLERANCE])
+    axes = given_axes(options, [*_SETTINGS, *_HOSTS, *_TRIALS, TOLERANCE])
     if several := [each.flag for each in _TRIALS if len(axes.get(each.name, ())) > 1]:
         raise UsageError(f"In doctor, {several[0]} takes one value. Give one, without commas.")
-    host_flags = [each.flag for each in (*_TRIALS, _TOLERANCE) if each.name in axes]
+    host_flags = [each.flag for each in (*_TRIALS, TOLERANCE) if each.name in axes]
     return run_doctor(axes, Command.of(options), options.deep, host_flags).show(options.json)

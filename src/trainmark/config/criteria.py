@@ -5,19 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trainmark.config import values
-from trainmark.config.settings import Setting
+from trainmark.config.settings import TOLERANCE
 from trainmark.config.suitefile import read_table
 from trainmark.spec.acceptance import Criteria, Limit, Metric
 from trainmark.util.errors import UsageError, suggest
 from trainmark.util.messages import msg
 
-TOLERANCE = Setting(
-    "tolerance",
-    lambda text: values.number_from(0.01, 0.99)(str(values.share(text))),
-    "SHARE",
-    "how much slower than the others a host or a device may be",
-    is_axis=False,
-)
 _ALIASES = {"min_rate": "min_throughput"}  # as bench has it
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _PREFIXES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

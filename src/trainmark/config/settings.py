@@ -481,6 +481,14 @@ def settings_of(command: str | None) -> list[Setting]:
 
 
 SETTINGS = _declared_settings()
+# Of doctor and accept. It judges, and is no part of a case.
+TOLERANCE = Setting(
+    "tolerance",
+    lambda text: number_from(0.01, 0.99)(str(values.share(text))),
+    "SHARE",
+    "how much slower than the others a host or a device may be",
+    is_axis=False,
+)
 _SWITCH_NAMES = frozenset(_names_in(_SWITCHES))
 POD_SETTINGS = _names_in(_PODS)
 CLUSTER_SETTINGS = tuple(name for name in _names_in(_HOSTS, _PODS) if name != "topology")

@@ -10,7 +10,6 @@ from trainmark.util.messages import Diagnostic
 
 PASS, FAIL, NOT_TESTED = STATUSES = ("pass", "fail", "not_tested")
 CRITERIA, REFERENCE, FLEET, EXACT = "criteria", "reference", "fleet", "exact"
-QUICK, STANDARD, SOAK = LEVELS = ("quick", "standard", "soak")
 
 
 class Metric(NamedTuple):

@@ -48,8 +48,8 @@ class LinkMetric:
         return self.criteria.minimums.get(self.name(end)) or self.references.get(end.host)
 
 
-def link_measurement(check: str, metrics: list[LinkMetric]) -> Measurement:
-    """A fault gets one row, from the first metric that shows it."""
+def link_measurement(check: str, metrics: list[LinkMetric], drained: set[str]) -> Measurement:
+    """A fault gets one row, from the first metric that shows it. `drained` have failed other checks."""
     found, rows = Measurement(), dict[tuple[str, object], Row]()
     for metric in metrics:
         standing = metric.links.standing()
@@ -67,7 +67,8 @@ def link_measurement(check: str, metrics: list[LinkMetric]) -> Measurement:
             found.links.extend(cells)
         for fault in faults:
             subject = frozenset(fault.edge) if fault.kind == SLOW_PAIR else fault.host
-            rows.setdefault((fault.kind, subject), _row(check, metric, fault, bool(standing.cleared)))
+            row = _row(check, metric, fault, bool(standing.cleared), drained)
+            rows.setdefault((fault.kind, subject), row)
     found.rows.extend(
         row for (kind, subject), row in rows.items() if kind == SLOW_HOST or (SLOW_HOST, subject) not in rows
     )
@@ -84,14 +85,19 @@ def _figures(metric: LinkMetric, standing: Standing, untested: set[End]) -> Iter
             yield replace(figure, value=value, reference=reference, drains=standing.is_to_blame(end))
 
 
-def _row(check: str, metric: LinkMetric, fault: LinkFault, is_any_cleared: bool) -> Row:
+def _row(check: str, metric: LinkMetric, fault: LinkFault, is_any_cleared: bool, drained: set[str]) -> Row:
     partners = name_some(fault.partners)
     if fault.kind == NO_PARTNER:
         return Row(check, fault.host, None, NOT_TESTED, msg("Its only partners, {}, are faulty.", partners))
     first, second = fault.edge
+    # A host that is short of CPU can be fast in one try and slow in the next. Its partner is not to blame.
+    culprit = next((host for host in fault.edge if host in drained and fault.kind == SLOW_PAIR), None)
     if fault.kind == SLOW_HOST:
         place = msg("The fault stayed with this host when it was paired with {}, which are sound.", partners)
         remedy = msg("Check its cables, adapters and switch ports, any rate limit, and its processors' load.")
+    elif culprit:
+        place = msg("{} has failed another check, which may be the cause.", culprit)
+        remedy = msg("Test again once it is repaired.")
     elif fault.kind == SLOW_PAIR:
         place = msg("{} and {} fall short only together.", first, second)
         remedy = msg("Check the switches and the routes between them.")
@@ -108,7 +114,7 @@ def _row(check: str, metric: LinkMetric, fault: LinkFault, is_any_cleared: bool)
         remedy = msg("Check what they share: the switches, rate limits, the MTU and the libraries' settings.")
     row = Row(check, fault.host, None, FAIL, "", EXACT, drains=fault.kind == SLOW_HOST)
     if fault.kind == SLOW_PAIR:
-        row = replace(row, host=first, peer=second)
+        row = replace(row, host=culprit) if culprit else replace(row, host=first, peer=second)
     if not fault.value:
         return replace(row, reason=join(" ", [msg("No try gave a valid figure."), place, remedy]))
     floor = metric.floor(fault.end)

@@ -31,7 +31,8 @@ from trainmark.report.pages.blocks import (
 )
 from trainmark.report.pages.words import Words
 from trainmark.results.acceptance import Acceptance
-from trainmark.spec.acceptance import CRITERIA, QUICK, SOAK, STANDARD
+from trainmark.spec.acceptance import CRITERIA
+from trainmark.spec.levels import QUICK, SOAK, STANDARD
 from trainmark.util.messages import Message, msg
 
 NEVER_TESTED = {

@@ -28,9 +28,10 @@ from trainmark.runners.accept.verdict import Judge
 from trainmark.runners.command import Command, Output
 from trainmark.runners.on_hosts import on_hosts, require_linux
 from trainmark.runners.preflight.host_jobs import SYNTHETIC_DATA
-from trainmark.spec.acceptance import QUICK, SOAK, STANDARD, Criteria, Limit
+from trainmark.spec.acceptance import Criteria, Limit
 from trainmark.spec.cluster import LOCAL
 from trainmark.spec.frameworks import REFERENCE
+from trainmark.spec.levels import QUICK, SOAK, STANDARD
 from trainmark.util.errors import UsageError, suggest
 from trainmark.util.output import EXIT_FAILED, EXIT_OK, print_note
 from trainmark.util.units import format_duration

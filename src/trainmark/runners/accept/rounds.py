@@ -90,6 +90,8 @@ class Round:
     def _run(self, check: Check) -> None:
         candidates = self._candidates(check)
         hosts = candidates if check.surrounds_load else self._lacking(check, candidates)
+        before = {each.name for each in self.judge.checks[: self.judge.checks.index(check)]}
+        self.fleet.drained = set(draining_rows([r for r in self.judge.rows() if r.check in before], hosts))
         if hosts:
             print_note(f"{check.title}: {counted(len(hosts), 'host')}")
             self._measure(check, hosts, lambda names: check.measure(self.fleet, names))

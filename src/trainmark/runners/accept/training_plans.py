@@ -12,8 +12,8 @@ from trainmark.runners.accept.fleet import Fleet
 from trainmark.runners.preflight.host_jobs import SYNTHETIC_DATA
 from trainmark.runners.preflight.host_training import NO_FAST_PATHS, short_window
 from trainmark.spec import loaders
-from trainmark.spec.acceptance import QUICK
 from trainmark.spec.job import Case
+from trainmark.spec.levels import QUICK
 from trainmark.spec.machine import Environment
 from trainmark.spec.switches import DDP, FSDP, HSDP
 from trainmark.spec.tuning import COMPILE, PINNED_BUFFERS, step_paths

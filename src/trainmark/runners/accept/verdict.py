@@ -148,7 +148,7 @@ def _reasons(rows: list[Row], titles: dict[str, str]) -> str:
     parts = [
         msg("{}: {}", msg(titles.get(row.name, row.name)), row.reason)
         if row.device is None
-        else msg("{} of device {}: {}", msg(titles.get(row.name, row.name)), row.device, row.reason)
+        else msg("{} (device {}): {}", msg(titles.get(row.name, row.name)), row.device, row.reason)
         for row in first[:_MOST_REASONS]
     ]
     more = len(first) - _MOST_REASONS

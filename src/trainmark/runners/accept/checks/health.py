@@ -6,10 +6,11 @@ from trainmark.analysis.accept import dcgm, health, inventory
 from trainmark.launch.cluster.remote_host import REPLY_TIMEOUT_S
 from trainmark.runners.accept.check import Check, Evidence
 from trainmark.runners.accept.fleet import Fleet, not_tested
-from trainmark.spec.acceptance import NOT_TESTED, QUICK, SOAK, STANDARD, Measurement, Row
+from trainmark.spec.acceptance import NOT_TESTED, Measurement, Row
 from trainmark.spec.cluster import HostRecord
 from trainmark.spec.health import DcgmOutput, HealthSnapshot
 from trainmark.spec.inventory import HostInventory
+from trainmark.spec.levels import QUICK, SOAK, STANDARD
 from trainmark.util.messages import msg
 
 _DCGM_LEVELS = {QUICK: 1, STANDARD: 2, SOAK: 3}

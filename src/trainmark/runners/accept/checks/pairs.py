@@ -10,10 +10,11 @@ from trainmark.runners.accept.check import Check
 from trainmark.runners.accept.checks.sweeps import TITLES, UNIT, Sweeper, Swept, right_results
 from trainmark.runners.accept.fleet import Fleet, failed_runs, not_tested
 from trainmark.runners.preflight.streams import time_streams
-from trainmark.spec.acceptance import FAIL, NOT_TESTED, PASS, QUICK, REFERENCE, Measurement, Metric, Row
+from trainmark.spec.acceptance import FAIL, NOT_TESTED, PASS, REFERENCE, Measurement, Metric, Row
 from trainmark.spec.cluster import Transport
 from trainmark.spec.collectives import SWEPT
 from trainmark.spec.job import ALL_REDUCE
+from trainmark.spec.levels import QUICK
 from trainmark.util.messages import Diagnostic, join, msg
 
 ONE_HOST = msg("It takes two or more hosts.")
@@ -41,7 +42,7 @@ def _measure_streams(fleet: Fleet, hosts: list[str]) -> Measurement:
         if fleet.alive(hosts) != hosts:  # the runner starts it again
             return Measurement()
         metric.links.add({edge: 8 * speed / 1e9 for edge, speed in speeds.items()})
-    found = link_measurement(_NETWORK, [metric])
+    found = link_measurement(_NETWORK, [metric], fleet.drained)
     if not fleet.criteria.minimums.keys() >= {_SEND, _RECEIVE}:
         reason = msg(
             "Its interface reports no rated speed. Give min_tcp_send and min_tcp_receive as criteria."
@@ -78,7 +79,7 @@ def _measure_pairs(fleet: Fleet, hosts: list[str]) -> Measurement:
             return Measurement(rows=[row for each in sweeps for row in each.wrong_results(_RESULTS)])
         for name, metric in judged.items():
             metric.links.add({(s.run.hosts[0], s.run.hosts[1]): s.figures.get(name, 0.0) for s in new})
-    found = link_measurement(_PAIRS, list(judged.values()))
+    found = link_measurement(_PAIRS, list(judged.values()), fleet.drained)
     found.rows.extend(failed_runs(_PAIRS, [each.run for each in sweeps]))
     for swept in sweeps:
         found.rows.extend(swept.wrong_results(_RESULTS) + swept.early_stop(_PAIRS))

@@ -14,8 +14,9 @@ from trainmark.runners.accept.check import Check
 from trainmark.runners.accept.fleet import Fleet, failed_runs, not_tested
 from trainmark.runners.preflight.host_jobs import SYNTHETIC_DATA, GroupRun
 from trainmark.runners.preflight.host_training import host_speed
-from trainmark.spec.acceptance import FAIL, QUICK, Figure, Limit, Measurement, Metric, Row
+from trainmark.spec.acceptance import FAIL, Figure, Limit, Measurement, Metric, Row
 from trainmark.spec.job import MEASURE, Case
+from trainmark.spec.levels import QUICK
 from trainmark.spec.outcome import OUT_OF_MEMORY
 from trainmark.util.errors import CheckFailure
 from trainmark.util.messages import Diagnostic, join, msg
