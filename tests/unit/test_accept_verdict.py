@@ -223,3 +223,13 @@ def test_a_folder_is_refused_with_other_settings():
     ]:
         with pytest.raises(UsageError, match=words), open_acceptance(Path("out"), Subject(settings)):
             pass
+
+
+@pytest.mark.parametrize("lost", ["001/measurements/*-health.json", "001"])
+def test_a_folder_that_has_lost_its_last_measurement_or_an_invocation_is_refused(lost):
+    Simulation().accept()
+    Simulation().accept()
+    path = max(Path("out/invocations").glob(lost))
+    path.rename("elsewhere")
+    with pytest.raises(UsageError, match="lacks a measurement"):
+        Simulation().accept()

@@ -53,6 +53,7 @@ class Acceptance:
     inventories: list[HostInventory] = field(default_factory=list)
     curves: list[Curve] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
+    measurement_count: int = 0  # of the folder's files, so that a lost one is noticed
 
     def __post_init__(self) -> None:
         if self.passed and (self.failures or not self.complete or not self.checks):

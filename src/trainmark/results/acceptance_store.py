@@ -65,6 +65,10 @@ class AcceptanceStore:
         self.last_verdict: Acceptance | None = None
         with contextlib.suppress(UsageError):  # the round then goes on, and keeps its failures
             self.last_verdict = read_acceptance(folder)
+        # The last ones leave no gap in the numbers.
+        if self.last_verdict and len(self.measurements) < self.last_verdict.measurement_count:
+            cause = msg("{} lacks a measurement that its verdict was made from", folder / INVOCATIONS)
+            raise DamagedFile(cause, "Restore it from a copy, or measure again.")
 
     @property
     def current(self) -> AcceptInvocation:

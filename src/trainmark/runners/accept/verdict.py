@@ -75,6 +75,7 @@ class Judge:
             ],
             warnings=list(dict.fromkeys(warning for each in counted for warning in each.warnings)),
             inventories=list({one.host: one for each in counted for one in each.inventories}.values()),
+            measurement_count=len(store.measurements),
             **_latest_curves_and_links(counted),
         )
 
