@@ -38,6 +38,7 @@ class Simulation:
     seed: int = 0
     speeds: dict = field(default_factory=dict)  # by host and device
     corrupt: set = field(default_factory=set)  # hosts
+    unhealthy: set = field(default_factory=set)
     before: object = lambda check, hosts: None  # called as each measurement begins
 
     def __post_init__(self):
@@ -93,7 +94,9 @@ class Simulation:
         return logged
 
     def _health(self, hosts):
-        return Measurement(rows=[Row("health", name, None, PASS, "") for name in hosts])
+        return Measurement(
+            rows=[Row("health", name, None, FAIL if name in self.unhealthy else PASS, "") for name in hosts]
+        )
 
     def _sdc(self, hosts):
         return Measurement(

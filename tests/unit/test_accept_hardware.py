@@ -18,7 +18,7 @@ from trainmark.analysis.accept.inventory import inventory_warnings, judge_invent
 from trainmark.report.acceptance.inventory import blocks
 from trainmark.report.pages.blocks import Facts, Table
 from trainmark.report.pages.words import Words
-from trainmark.runners.accept.checks.health import _device
+from trainmark.runners.accept.checks.health import _device, _take_snapshots
 from trainmark.spec.health import HealthSnapshot
 from trainmark.spec.inventory import Adapter, HostInventory, Port
 from trainmark.util.files import from_json, to_json
@@ -386,3 +386,11 @@ def test_a_gpu_has_the_index_that_the_ranks_give_it():
 
     assert [_device(record("c", "b"), bus_id, index) for index, bus_id in enumerate("abc")] == [None, 1, 0]
     assert _device(record(), "c", 2) == 2
+
+
+@pytest.mark.parametrize(("has_load", "status"), [(True, "pass"), (False, "not_tested")])
+def test_counters_that_stay_still_pass_only_under_load(has_load, status):
+    answer = HealthSnapshot("a", counters={"eth0": {"rx_crc_errors": 0, "inactive": 0}})
+    fleet = SimpleNamespace(ask=lambda *_: ({"a": answer}, {}), fit=["a"], has_load=has_load)
+    rows = judge_health(_take_snapshots(fleet, ["a"]).health * 2)
+    assert [row.status for row in rows if row.host] == [status]

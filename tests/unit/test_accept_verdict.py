@@ -233,3 +233,11 @@ def test_a_folder_that_has_lost_its_last_measurement_or_an_invocation_is_refused
     path.rename("elsewhere")
     with pytest.raises(UsageError, match="lacks a measurement"):
         Simulation().accept()
+
+
+def test_only_load_clears_what_went_wrong_under_load():
+    Simulation(unhealthy={"node2"}).accept()
+    assert Simulation().accept(chosen={"health"}).drain == ["node2"]
+    assert Simulation().accept().passed
+    Simulation(unhealthy={"node2"}).accept("idle", chosen={"health"})
+    assert Simulation().accept("idle", chosen={"health"}).passed

@@ -63,7 +63,7 @@ class HealthSnapshot:
     log: KernelLog | None = None  # None if it cannot be read, or there is no GPU
     # By the name of a port, a PCIe device or a memory controller.
     counters: dict[str, dict[str, int]] = field(default_factory=dict)
-    takes_load: bool = True  # a host that failed the preflight runs nothing
+    takes_load: bool = True  # false if it failed the preflight, or no check loads it
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ def _host_rows(snapshots: Sequence[HealthSnapshot]) -> list[Row]:
     if len(snapshots) < 2:
         reason = msg("It was read only once, and not both before and after the load.")
     elif not any(each.takes_load for each in snapshots):
-        reason = msg("The host failed the preflight, so it ran no load.")
+        reason = msg("The host ran no load: it failed the preflight, or --checks left the load out.")
     else:
         return rows
     return [replace(row, status=NOT_TESTED, reason=reason) if row.status == PASS else row for row in rows]

@@ -51,6 +51,7 @@ class Fleet:
     criteria: Criteria
     node_counts: list[int] = field(default_factory=list)  # of --topology, if it was given
     cycle: int = 0  # of a soak
+    has_load: bool = True  # false if --checks names only checks that read the hosts
     drained: set[str] = field(default_factory=set)  # by the checks before the one that runs
     measured: Callable[[str], list[Measurement]] = lambda _: []  # by a check's name, those that count
 

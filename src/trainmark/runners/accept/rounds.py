@@ -35,6 +35,7 @@ class Round:
     def complete(self, started: str, command: list[str], surveyed: Measurement) -> Acceptance:
         """`surveyed` is the preflight's. An interruption gives a verdict too, which says so."""
         store, is_complete = self.judge.store, False
+        self.fleet.has_load = any(each.runs_ranks for each in self._checks)
         has_ended = self._begin(AcceptInvocation(started, command, 1, self.judge.hosts, []), surveyed)
         with contextlib.suppress(KeyboardInterrupt):
             if not has_ended or self._has_work():
@@ -94,7 +95,9 @@ class Round:
         self.fleet.drained = set(draining_rows([r for r in self.judge.rows() if r.check in before], hosts))
         if hosts:
             print_note(f"{check.title}: {counted(len(hosts), 'host')}")
-            self._measure(check, hosts, lambda names: check.measure(self.fleet, names))
+            # What went wrong under load stays until there is load again, so an idle reading only adds to it.
+            only_adds = check.surrounds_load and not self.fleet.has_load and self._was_loaded()
+            self._measure(check, hosts, lambda names: check.measure(self.fleet, names), only_adds)
         if suspects := self._suspects(check):
             named = self.fleet.alive(dict.fromkeys(row.host for row in suspects if row.host))
             print_note(f"{check.title}: measuring {name_some(named) or 'the cluster'} again")
@@ -189,6 +192,10 @@ class Round:
         store = self.judge.store
         own = (each for each in store.measurements if not check or each.check == check.name)
         return [each for each in own if store.round_of(each) == store.current.round]
+
+    def _was_loaded(self) -> bool:
+        loads = {each.name for each in self.judge.checks if each.runs_ranks}
+        return any(each.check in loads for each in self.judge.store.measurements)
 
     def _last_cycle(self) -> int:
         return max((each.cycle for each in self._of_this_round()), default=0)

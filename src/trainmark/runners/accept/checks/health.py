@@ -35,10 +35,10 @@ def _take_inventory(fleet: Fleet, hosts: list[str]) -> Measurement:
 
 def _take_snapshots(fleet: Fleet, hosts: list[str]) -> Measurement:
     answers, errors = fleet.ask(hosts, "health", HealthSnapshot)
-    snapshots, fit = [], set(fleet.fit)
+    snapshots, loaded = [], set(fleet.fit if fleet.has_load else ())
     for name, own in answers.items():
         gpus = [replace(gpu, device=_device(fleet.records[name], gpu.bus_id, gpu.device)) for gpu in own.gpus]
-        snapshots.append(replace(own, host=name, gpus=gpus, takes_load=name in fit))
+        snapshots.append(replace(own, host=name, gpus=gpus, takes_load=name in loaded))
     return Measurement(rows=_unanswered(health.NAME, errors), health=snapshots)
 
 
