@@ -241,3 +241,13 @@ def test_only_load_clears_what_went_wrong_under_load():
     assert Simulation().accept().passed
     Simulation(unhealthy={"node2"}).accept("idle", chosen={"health"})
     assert Simulation().accept("idle", chosen={"health"}).passed
+
+
+@pytest.mark.parametrize(
+    ("values", "drained"),
+    [([12, 12, 12], set()), ([12, 6, 12], {"node2"}), ([12, 50, 12], {"node1", "node3"}), ([12], {"node1"})],
+)
+def test_a_reference_that_all_hosts_miss_fails_them_and_drains_only_stragglers(values, drained):
+    failures = [row for row in judged(values, reference=Limit(35, "the link"))[1] if row.status == "fail"]
+    assert len({row.host for row in failures}) == sum(value < 35 for value in values)
+    assert {row.host for row in failures if row.drains} == drained

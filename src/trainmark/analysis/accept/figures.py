@@ -59,9 +59,12 @@ def judge_figures(measurements: Iterable[Measurement], criteria: Criteria) -> li
             own.setdefault(key, _Tries(figure, [])).values.append(value)
     worst: dict[tuple[_Key, str], Row] = {}
     for tried in cycles.values():
-        medians = _fleet_medians(tried.values())
+        medians, shared = _fleet_medians(tried.values()), _short_everywhere(tried.values())
         for key, tries in tried.items():
             for row in _rows(tries, criteria, medians):
+                if row.basis == REFERENCE and row.drains and (row.name, row.conditions) in shared:
+                    note = msg("No like host reaches it either, so none is drained for it.")
+                    row = replace(row, reason=join(" ", [row.reason, note]), drains=False)
                 worst[key, row.basis] = min(worst.get((key, row.basis), row), row, key=_margin)
     judged = {key for (key, _), row in worst.items() if row.status != NOT_TESTED}
     return [row for (key, _), row in worst.items() if row.status != NOT_TESTED or key not in judged]
@@ -78,6 +81,18 @@ def _fleet_medians(tried: Iterable[_Tries]) -> dict[tuple[str, str], tuple[float
         if each.figure.tolerance is not None:
             alike.setdefault((each.figure.name, each.figure.conditions), []).append(each.values[0])
     return {key: (statistics.median_high(values), len(values)) for key, values in alike.items()}
+
+
+def _short_everywhere(tried: Iterable[_Tries]) -> set[tuple[str, str | None]]:
+    """The kinds of figure that miss their reference on all of several hosts, as by the servers' design."""
+    hosts: dict[tuple[str, str | None], set[str | None]] = {}
+    reached: set[tuple[str, str | None]] = set()
+    for each in tried:
+        figure = each.figure
+        hosts.setdefault((figure.name, figure.conditions), set()).add(figure.host)
+        if not figure.reference or each.best >= figure.reference.minimum:
+            reached.add((figure.name, figure.conditions))
+    return {kind for kind, names in hosts.items() if len(names) > 1} - reached
 
 
 def _rows(
