@@ -13,7 +13,7 @@ from trainmark.config.settings import Settings
 from trainmark.plan.preflight.survey import Survey
 from trainmark.plan.runtimes import Runtimes
 from trainmark.runners.accept.checks.training import HOST_CHECKS, SCALING_CHECKS
-from trainmark.runners.accept.fleet import Fleet
+from trainmark.runners.accept.fleet import Fleet, failed_runs
 from trainmark.runners.preflight import host_jobs
 from trainmark.spec.acceptance import Criteria, Limit
 from trainmark.spec.cluster import HostRecord, Interface
@@ -176,3 +176,14 @@ def test_our_own_choice_of_llama_fails_no_cluster_and_the_users_model_does(hosts
     fleet.failing = "resnet50"
     failed = [row for row in fleet.measure(SCALING) if row.status == "fail"]
     assert failed and not any(row.drains and row.host for row in failed)
+
+
+@pytest.mark.parametrize(
+    ("codes", "drained"),
+    [(["rank_hung"] * 3, 0), (["rank_died"] * 2, 0), (["rank_died", None], 1), (["rank_died"], 1)],
+)
+def test_a_crash_or_a_hang_on_every_host_drains_none(codes, drained):
+    outcomes = [Outcome.failure(code, "It stopped") if code else Outcome(OK) for code in codes]
+    runs = [host_jobs.GroupRun([f"node{n}"], Path(), None, each) for n, each in enumerate(outcomes)]
+    rows = failed_runs("sdc", runs)
+    assert len(rows) == sum(map(bool, codes)) and sum(row.drains for row in rows) == drained

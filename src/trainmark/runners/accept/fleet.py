@@ -125,8 +125,9 @@ class Fleet:
 def failed_runs(name: str, runs: list[GroupRun]) -> list[Row]:
     """A row for each run that failed. The runner itself reports a lost host."""
     failed = [run for run in runs if not run.succeeded and run.outcome.code != "host_lost"]
-    # The same error everywhere is the software's.
-    is_common = len(failed) == len(runs) and all(run.outcome.code == "error" for run in failed)
+    # The same failure everywhere is the software's. A lone host is to blame for a crash or a hang.
+    codes = {run.outcome.code for run in failed}
+    is_common = len(failed) == len(runs) and len(codes) == 1 and (len(runs) > 1 or codes == {"error"})
     rows = []
     for run in failed:
         reason = msg("{} The logs are in {}", run.outcome.message or "", run.folder)
