@@ -187,3 +187,11 @@ def test_a_crash_or_a_hang_on_every_host_drains_none(codes, drained):
     runs = [host_jobs.GroupRun([f"node{n}"], Path(), None, each) for n, each in enumerate(outcomes)]
     rows = failed_runs("sdc", runs)
     assert len(rows) == sum(map(bool, codes)) and sum(row.drains for row in rows) == drained
+
+
+def test_a_host_that_has_failed_does_not_check_the_fast_paths(hosts):
+    fleet, checkers = hosts(3, level="standard"), []
+    fleet.fleet.drained = {"node0"}
+    fleet.fleet.tuner = SimpleNamespace(tune=lambda plan: checkers.extend(plan.cluster.hosts) or plan)
+    fleet.measure(TRAINING)
+    assert [each.name for each in checkers] == ["node1"]

@@ -11,7 +11,7 @@ from simulated_fleet import Host, Simulation
 from trainmark.analysis.accept.figures import judge_figures
 from trainmark.results.acceptance import read_acceptance
 from trainmark.results.acceptance_store import Subject, open_acceptance
-from trainmark.spec.acceptance import Criteria, Figure, Limit, Measurement
+from trainmark.spec.acceptance import Criteria, Figure, Limit, Measurement, Row
 from trainmark.util.errors import UsageError
 
 ALL = ["node1", "node2", "node3", "node4"]
@@ -251,3 +251,12 @@ def test_a_reference_that_all_hosts_miss_fails_them_and_drains_only_stragglers(v
     failures = [row for row in judged(values, reference=Limit(35, "the link"))[1] if row.status == "fail"]
     assert len({row.host for row in failures}) == sum(value < 35 for value in values)
     assert {row.host for row in failures if row.drains} == drained
+
+
+def test_a_check_of_each_host_that_failed_as_a_whole_runs_again():
+    fleet, broken = Simulation(), Measurement(rows=[Row("sdc", None, None, "fail", "It could not start.")])
+    fleet.checks = [
+        replace(each, measure=lambda *_: broken) if each.name == "sdc" else each for each in fleet.checks
+    ]
+    assert not fleet.accept().passed
+    assert Simulation().accept().passed

@@ -53,7 +53,11 @@ class Round:
             store.begin(invocation)
             return False
         last, has_ended = store.current, bool(store.last_verdict and store.last_verdict.complete)
-        failed = {row.host for row in (*self.judge.rows(), *surveyed.rows) if row.status == FAIL}
+        failures = [row for row in (*self.judge.rows(), *surveyed.rows) if row.status == FAIL]
+        failed = {row.host for row in failures}
+        by_host = {each.name for each in self.judge.checks if each.scope == "host"}
+        if any(row.check in by_host and not row.host for row in failures):  # or nothing would run it again
+            failed.update(last.hosts)
         if has_ended and (failed or set(last.hosts) != set(invocation.hosts)):
             sound = set(last.hosts) - failed
             retested = [name for name in invocation.hosts if name not in sound]

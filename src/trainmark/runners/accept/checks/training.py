@@ -52,10 +52,12 @@ def _train_each_host(fleet: Fleet, hosts: list[str]) -> Measurement:
     plan = plans.model_plan(fleet, 1, fleet.seconds(_HOST_SHARE), _is_tuned(fleet, _model_metrics(fleet)))
     if refusal := memory.model_too_large(plan.cases[0], plan.environment):
         return Measurement(rows=not_tested(TRAINING, hosts, refusal))
+    # One host checks the fast paths for all, and one that computes wrongly would turn them off.
+    checker = [min(hosts, key=lambda name: name in fleet.drained)]
     try:
-        plan = plans.tuned(fleet, plan, hosts[:1])
+        plan = plans.tuned(fleet, plan, checker)
     except CheckFailure as failure:
-        if fleet.alive(hosts[:1]):
+        if fleet.alive(checker):
             return Measurement(rows=[Row(TRAINING, None, None, FAIL, str(failure))])
         return _train_each_host(fleet, left) if (left := fleet.alive(hosts)) else Measurement()
     runs = fleet.run(plan, MEASURE, [[name] for name in hosts])
