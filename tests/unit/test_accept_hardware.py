@@ -269,8 +269,9 @@ def test_what_goes_wrong_under_load_drains_the_host(server, change, name, device
     assert [row.name for row in having("fail", judge_health(server.snapshots))] == [name]
 
 
-def test_older_and_newer_gpus_are_read_through_their_own_counters(server):
-    server.write({"nvml/driver": "570.86.15"})  # where field 270 is something else
+@pytest.mark.parametrize("driver", ["570.86.15", "580.65.06"])
+def test_older_and_newer_gpus_are_read_through_their_own_counters(server, driver):
+    server.write({"nvml/driver": driver})  # where field 270 is something else
     server.gpu(1, remapped_corrected=None, field29_0=0, field30_0=0, field31_0=0, field215_2=0)
     change = gpu(field270_0=10**10, field31_0=1, field215_2=1, violation1=7 * 10**9)
     reasons = {row.name: row.reason for row in having("fail", server.judged(change))}

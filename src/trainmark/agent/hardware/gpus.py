@@ -1,6 +1,7 @@
 """Every GPU that NVML shows, whichever devices the load runs on."""
 
 import ctypes
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ _MAX_NVLINKS = 36
 # NVML's fields go by number, since older bindings lack their names.
 _C2C_LINKS, _RECOVERY_ACTION = 170, 230
 _RETIRED_PAGES = {"retired_corrected": 29, "retired_uncorrected": 30, "retirement_pending": 31}
-# In nanoseconds. Before driver 580, these numbers meant other fields.
-_SLOWDOWN_FIELDS, _SLOWDOWN_DRIVER = {SOFTWARE_THERMAL: 269, HARDWARE_THERMAL: 270, POWER_BRAKE: 271}, 580
+# In nanoseconds. Before driver 580.82, these numbers meant other fields.
+_SLOWDOWN_FIELDS = {SOFTWARE_THERMAL: 269, HARDWARE_THERMAL: 270, POWER_BRAKE: 271}
+_SLOWDOWN_DRIVER = (580, 82)
 # Of one link: the kinds of nvmlDeviceGetNvLinkErrorCounter, or else a field.
 _NVLINK_COUNTERS = {
     "nvlink_replays": ((0,), 161),
@@ -156,8 +158,7 @@ def counters(gpu: Gpu) -> dict[str, int]:
         found |= zip(names, rows, strict=True)
     else:  # before Ampere
         found |= {name: gpu.field(number) for name, number in _RETIRED_PAGES.items()}
-    major = (driver_version() or "").partition(".")[0]
-    if major.isdecimal() and int(major) >= _SLOWDOWN_DRIVER:
+    if tuple(map(int, re.findall(r"[0-9]+", driver_version() or ""))) >= _SLOWDOWN_DRIVER:
         found |= {name: gpu.field(number) for name, number in _SLOWDOWN_FIELDS.items()}
     if found.get(SOFTWARE_THERMAL) is None:
         violation = gpu.ask("GetViolationStatus", pynvml.NVML_PERF_POLICY_THERMAL)
