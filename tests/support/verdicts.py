@@ -90,7 +90,7 @@ def verdict(count=4, *, faults=True, gemm=660.0, devices=8, seed=0, names=None, 
         "preflight": [Row("preflight", host, None, PASS, "It answers.") for host in hosts],
         "inventory": [Row("inventory", host, None, PASS, "It is like the others.") for host in hosts],
         "health": [Row("health", host, None, PASS, "No error counter rose.") for host in hosts],
-        "device": judged(gemms),
+        "device": [replace(row, drains=True) for row in judged(gemms)],  # a low `gemm` then drains all hosts
         "sdc": [
             Row("sdc", host, index, FAIL, "Its gradients differ from those of the other devices in step 3.")
             if (host, index) == (wrong, 0)
