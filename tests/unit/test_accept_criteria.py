@@ -63,6 +63,9 @@ def test_it_reads_as_windows_saves_it(encoding):
         ("tolerance = 0", "tolerance cannot be"),
         ("", "no criterion"),
         ("min_gemm = 600 TFLOP/s", "not valid TOML"),
+        ("min_efficiency = 90%", 'such as .* min_efficiency = "90%"'),
+        ('min_throughput = "20.000 images/s"', "Write 20000 or 20,"),
+        ('min_gemm = "0,600 PFLOP/s"', "in TFLOP/s"),
     ],
 )
 def test_what_is_unclear_is_refused(text, words):

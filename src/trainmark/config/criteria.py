@@ -15,7 +15,7 @@ _ALIASES = {"min_rate": "min_throughput"}  # as bench has it
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _PREFIXES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _UNIT = re.compile(r"([kmgtp]i?)?(b|bits?|bytes?|flop)(?:/s|ps|s)", re.I)
-_AMOUNT = re.compile(r"([0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]*)?|[0-9._]+(?:[eE][+-]?[0-9]+)?)\s*(.*)")
+_AMOUNT = re.compile(r"([1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]*)?|[0-9._]+(?:[eE][+-]?[0-9]+)?)\s*(.*)")
 
 
 def read_criteria(path: Path, metrics: Mapping[str, Metric]) -> Criteria:
@@ -52,12 +52,17 @@ def _amount(text: str, unit: str) -> float:
         raise expectation from None
     own, other = _scale(unit), _scale(given)
     if own and other and own[0] == other[0]:
-        if re.fullmatch(r"[a-z]i?b/s", given):
+        if re.fullmatch(r"[a-z]i?b/[sS]", given):
             raise ValueError("It may mean bits or bytes. Write Gb/s for bits, or GB/s for bytes.")
         return number * other[1] / own[1]
     is_sample = unit == "samples/s" and given.lower() in ("images/s", "img/s")
     if given.lower() not in ("", unit.lower()) and not is_sample:
         raise expectation
+    # Read as 20, a German contract's 20.000 images/s would pass any host.
+    if not own and given and re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", found[1]):
+        raise ValueError(
+            f"Its point may mark thousands. Write {found[1].replace('.', '')} or {number:g}, without a unit."
+        )
     return number
 
 

@@ -27,6 +27,7 @@ MAX_SUITE_BYTES = 2**20
 MAX_KEY_PARTS = 32
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_KEY_PARTS}}}", re.M)
+_EXAMPLES = {"criteria": 'min_host_throughput = 20000 and min_efficiency = "90%"'}
 
 
 def read_suite(path: Path, kind: str = "suite") -> list[Axes]:
@@ -85,17 +86,15 @@ def read_text_file(path: Path, kind: str) -> str:
 
 
 def _load(path: Path, kind: str) -> dict[str, Any]:
-    text = read_text_file(path, kind)
+    text, example = read_text_file(path, kind), _EXAMPLES.get(kind, 'devices = [1, 2] and precision = "fp32"')
     if _DEEP_KEY.search(text):
         raise UsageError(
-            f"{path} has a key of over {MAX_KEY_PARTS} dotted parts. Write lines such as devices = [1, 2]."
+            f"{path} has a key of over {MAX_KEY_PARTS} dotted parts. Write lines such as {example}."
         )
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f'{path} is not valid TOML: {error}. Write lines such as devices = [1, 2] and precision = "fp32".'
-        ) from None
+        raise UsageError(f"{path} is not valid TOML: {error}. Write lines such as {example}.") from None
 
 
 def _normalised(table: dict[str, Any], path: Path) -> dict[str, Any]:
