@@ -324,3 +324,36 @@ def test_the_commands_take_these_logs():
     save("horovod.log", samples.horovod())
     page = trainmark("report", FIXTURES, "horovod.log", "--format", "markdown", "--language", "zh").stdout
     assert all(tool in page for tool in ("timm", "torchvision", "pytorch/examples", "Horovod"))
+
+
+@pytest.mark.parametrize(
+    ("name", "attempt"),
+    [
+        ("timm", replaced(samples.timm([], devices=8), "224, 224", "176, 176")),
+        ("torchvision", replaced(samples.torchvision([], devices=8), "resume=''", "sync_bn=True")),
+        ("examples", [*samples.examples([]), "=> Dummy data is used!"]),
+        ("horovod", ["Model: resnet50", "Batch size: 512", "Number of GPUs: 8", "Running warmup..."]),
+    ],
+)
+def test_an_attempt_that_failed_before_its_first_step_leaves_nothing_to_the_next(name, attempt):
+    lines, flags = list(samples.SCRIPT_SAMPLES[name]()), FLAGS if name == "examples" else {}
+    assert case_of([*attempt, "CUDA out of memory.", *lines], **flags) == case_of(lines, **flags)
+
+
+def test_arguments_with_another_precision_are_of_another_run():
+    save("args.yaml", ["model: resnet50", "batch_size: 50", "amp: false"])
+    case = case_of(samples.timm())
+    assert case["precision"] is None and "conflicting_facts" in warning_codes(case)
+
+
+def test_flags_cannot_give_fewer_devices_than_the_examples_log_names():
+    lines = [*(f"Use GPU: {gpu} for training" for gpu in range(1, 8)), *samples.examples(total=5005)]
+    case = case_of(lines, devices=1, batch_size=256)
+    assert withheld(case, "conflicting_facts") and case["devices"] is None
+    assert case_of(lines, devices=16, batch_size=16)["images_per_second"] == pytest.approx(512)
+
+
+def test_each_of_horovods_totals_is_a_run():
+    totals = [f"Total img/sec on {devices} GPU(s): {100 * devices}.0 +-1.0" for devices in (1, 8)]
+    cases = report(save("run.log", totals))["cases"]
+    assert [(each["devices"], each["images_per_second"]) for each in cases] == [(1, 100), (8, 800)]

@@ -24,7 +24,7 @@ _KERAS_RESNET50 = "ResNet-50 v1"
 class HorovodReader(Reader):
     TOOL = "Horovod"
     MARKERS = ("Running warmup...", " img/sec per ", "Total img/sec on ")
-    RUN_START = re.compile(_MODEL)
+    RUN_START = re.compile(f"{_MODEL}|Batch size: |Running warmup|Iter #0: |Total img/sec on ")
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,6 +32,16 @@ class HorovodReader(Reader):
         log.setup.data, log.setup.image_size, log.has_any_model = "synthetic", IMAGE_SIZE, True
         log.is_dated = log.has_timestamps = log.has_whole_steps = False
         self._iteration, self._clock, self._error = 0.0, 0.0, 0.0
+
+    def starts_run(self, line: str) -> bool:
+        """People keep only some lines of each run, such as its total."""
+        if not (reported := self.log.reported):
+            return self.starts_over(line)
+        total = _TOTAL.search(line)
+        return not total or positive(total[3]) != reported.ips  # the same total again is another rank's
+
+    def starts_over(self, line: str) -> bool:
+        return bool(found(_MODEL, f"{line}\n"))
 
     def parse(self, text: str, rank: int | None) -> None:
         log = self.log

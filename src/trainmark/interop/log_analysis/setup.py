@@ -25,7 +25,8 @@ _WORDS = {
 
 
 def resolve(log: Log, of_path: Setup, of_flags: Setup) -> tuple[Setup, list[Diagnostic]]:
-    setup, warnings = _completed(replace(log.setup)), []
+    setup, warnings = _completed(replace(log.setup)), list[Diagnostic]()
+    of_path, of_flags = (_without_too_few_devices(each, log, warnings) for each in (of_path, of_flags))
     for other in (of_path, of_flags):
         if (setup.precision, other.precision) == ("fp32", "tf32"):  # no log tells the two apart
             setup.precision = other.precision
@@ -45,6 +46,18 @@ def resolve(log: Log, of_path: Setup, of_flags: Setup) -> tuple[Setup, list[Diag
         remedy = "If other hosts logged elsewhere, or the file holds several runs, add --devices."
         warnings.append(Diagnostic("counted_devices", cause, remedy))
     return setup, _conflicts(setup, of_path, of_flags) + _unknowns(setup, log) + warnings
+
+
+def _without_too_few_devices(other: Setup, log: Log, warnings: list[Diagnostic]) -> Setup:
+    """Its batch goes too, since that is then likely to be a whole host's."""
+    devices = _completed(replace(other, global_batch=log.setup.global_batch)).devices
+    if not devices or devices >= log.min_devices:
+        return other
+    cause = msg("Its lines name {:,} devices, so it was not run on {:,}.", log.min_devices, devices)
+    warnings.append(
+        Diagnostic("conflicting_facts", cause, "Check the path's name, --devices and --batch-size.")
+    )
+    return replace(other, nodes=None, devices=None, devices_per_node=None, batch_size=None)
 
 
 def _hosts_fit(other: Setup, setup: Setup) -> bool:

@@ -45,8 +45,12 @@ class _Runs:
             self._starting_rank = rank
         for start, end in itertools.pairwise(sorted({0, len(text), *starts})):
             piece, reader = text[start:end], self._readers[-1]
-            if start in starts and reader.has_figures and reader.starts_run(piece.partition("\n")[0]):
-                self._readers.append(self._new_reader())
+            if start in starts:
+                line = piece.partition("\n")[0]
+                if reader.has_figures and reader.starts_run(line):
+                    self._readers.append(self._new_reader())
+                elif not reader.has_figures and reader.starts_over(line):
+                    self._readers[-1] = self._new_reader()
             if self.is_full:
                 return
             self._readers[-1].parse(piece, rank)

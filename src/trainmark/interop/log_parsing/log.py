@@ -90,6 +90,8 @@ class Log:
     warmup: int | None = None  # where the tool declares it
     steps_per_epoch: int | None = None
     found_in: Path | None = None  # where it is of another file than the one that was named
+    min_devices: int = 0  # that its lines name; other hosts may have logged elsewhere
+    is_mixed_precision: bool | None = None  # where the log says that, though perhaps not which
     has_any_model: bool = False  # whether a log that names no model may well be of another than ResNet-50
     has_whole_steps: bool = True  # False if a "step" is the mean of an unknown number of them
     has_diverged: bool = False  # for a log without lines to show it
@@ -145,6 +147,10 @@ class Reader:
     def starts_run(self, line: str) -> bool:
         """Whether a line that matches `RUN_START` ends this reader's run."""
         return True
+
+    def starts_over(self, line: str) -> bool:
+        """Whether such a line, before any figure, shows that what came earlier was a failed attempt."""
+        return False
 
     def parse(self, text: str, rank: int | None) -> None:
         """Called with each block of one rank's lines. Search within lines, as a launcher may prefix them."""

@@ -45,6 +45,9 @@ class ExamplesReader(EpochReader):
             return bool(re.search(_DEVICE, line))
         return not self._gpus or found(_GPU, line) in self._gpus
 
+    def starts_over(self, line: str) -> bool:
+        return bool(self._names_device or self._gpus) and self.starts_run(line)
+
     def is_stale(self, epoch: int, score: Score) -> bool:
         before = self.log.scores.get(epoch - 1)
         return self._ranks > 1 and bool(before and (before.top1, before.top5) == (score.top1, score.top5))
@@ -79,6 +82,7 @@ class ExamplesReader(EpochReader):
 
     def finish(self) -> list[Log]:
         self.timer.finish()
+        self.log.min_devices = len(self._gpus)
         setup, steps = self.log.setup, self.log.steps_per_epoch
         if setup.data == "synthetic" and steps:
             # Its dummy data set has ImageNet's size, so an epoch's steps tell the batch if only one fits.

@@ -95,7 +95,8 @@ def _add_arguments(log: Log, path: Path) -> None:
     name = given["model"][:99] if isinstance(given.get("model"), str) else ""
     if given.get("num_gpu", 1) != 1:  # the oldest versions' DataParallel shares one batch out
         batch = 0
-    if not name or not _fits(log, name, batch):
+    is_mixed = any(given.get(key) is True for key in ("amp", "native_amp", "apex_amp"))
+    if not name or not _fits(log, name, batch) or log.is_mixed_precision not in (None, is_mixed):
         cause = msg("The {} beside it is damaged or of another run, and was not used.", ARGUMENTS_FILE)
         remedy = "Keep each run's files in a folder of their own."
         log.warnings.append(Diagnostic("conflicting_facts", cause, remedy))
@@ -104,7 +105,6 @@ def _add_arguments(log: Log, path: Path) -> None:
     sizes = given["input_size"] if isinstance(given.get("input_size"), list) else []
     setup.model, setup.batch_size = setup.model or title, batch or None
     setup.image_size = setup.image_size or count(sizes[-1] if sizes else given.get("img_size"))
-    is_mixed = any(given.get(key) is True for key in ("amp", "native_amp", "apex_amp"))
     dtype = given.get("amp_dtype", "float16") if is_mixed else given.get("model_dtype") or "float32"
     setup.precision = setup.precision or (_PRECISIONS.get(dtype) if isinstance(dtype, str) else None)
     log.settings |= {key: "on" for key in _SETTINGS if given.get(key)}

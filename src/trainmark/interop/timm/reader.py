@@ -54,6 +54,9 @@ class TimmReader(EpochReader):
         self._lines = self._odd_lines = 0  # of the first epoch
         self._last_ips = 0.0
 
+    def starts_over(self, line: str) -> bool:
+        return "single process" in line or "Process 0," in line
+
     def parse_setup(self, text: str) -> None:
         log, setup = self.log, self.log.setup
         if alone := count(found(r"Training with a single process on (\d+) ", text)):
@@ -68,6 +71,8 @@ class TimmReader(EpochReader):
             setup.model = folder.model_title(model[1], int(model[2]))
         for pattern, precision in _PRECISIONS.items():
             setup.precision = precision if re.search(pattern, text) else setup.precision
+        if "Training in mixed precision" in text or "AMP not enabled" in text:
+            log.is_mixed_precision = "AMP not enabled" not in text
         if re.search(r"Loading pretrained weights|Loaded checkpoint '|Loaded \S* ?from checkpoint '", text):
             log.is_from_scratch = False
 

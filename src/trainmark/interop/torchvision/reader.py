@@ -36,6 +36,9 @@ class TorchvisionReader(EpochReader):
         self._recent: dict[tuple[float, float], tuple[float, float]] = {}  # elapsed and error, by place
         self._ips_sum, self._ips_lines = 0.0, 0
 
+    def starts_over(self, line: str) -> bool:
+        return "cache_dataset=" in line
+
     def parse_setup(self, text: str) -> None:
         if "cache_dataset=" not in text or not (arguments := found(r"Namespace\((.{0,9999})", text)):
             return
