@@ -91,6 +91,12 @@ def test_a_patch_merges_by_name_and_cannot_rename_what_will_be_deleted():
     assert "subdomain" not in pod
 
 
+def test_a_patchs_times_stay_as_they_were_written():
+    Path("p.yaml").write_text("metadata: {annotations: {a: 2026-01-02T10:00:00Z, b: 12:30, c: 2026-13-45}}")
+    written = {"a": "2026-01-02T10:00:00Z", "b": "12:30", "c": "2026-13-45"}
+    assert job(job_patch="p.yaml")["metadata"]["annotations"] == written
+
+
 def test_a_pod_gets_its_devices_its_memory_and_its_data():
     pod = job(8, pod_resources="rdma/hca=1", shm_size="1GiB", volumes="set:/data,/scratch:rw")["spec"][
         "template"
@@ -148,7 +154,8 @@ def test_any_text_survives_the_yaml(text):
 
 def pod_with(state=None, **status):
     containers = [{"name": "agent", "state": state}] if state else []
-    return {"metadata": {"name": "p"}, "status": {"containerStatuses": containers, **status}}
+    status["containerStatuses"] = containers
+    return {"metadata": {"name": "p"}, "spec": {"nodeName": "a"}, "status": status}
 
 
 def waiting(reason, message=""):
@@ -159,6 +166,16 @@ def waiting(reason, message=""):
     ("pod", "event", "words", "is_final", "is_of_node"),
     [
         (pod_with(), None, "no kubelet", False, True),
+        (pod_with() | {"spec": {}}, None, "no scheduler", False, False),
+        (pod_with() | {"spec": {}}, ("FailedScheduling", "the gang waits"), "the gang", False, False),
+        (pod_with(phase="Failed", reason="OutOfnvidia.com/gpu"), None, "OutOf", True, False),
+        (
+            waiting("ContainerCreating"),
+            ("FailedCreatePodSandBox", "cannot find a network-attachment-definition (rdma-net)"),
+            "rdma-net",
+            False,
+            False,
+        ),
         (pod_with(), ("FailedScheduling", "long ago"), "no kubelet", False, True),
         (waiting("ContainerCreating"), ("FailedMount", "no such claim"), "no such claim", False, False),
         (waiting("ContainerCreating"), ("FailedCreatePodSandBox", "no address"), "no address", False, True),

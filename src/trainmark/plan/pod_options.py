@@ -100,6 +100,13 @@ def _volume(text: str) -> Volume:
 def _read_patch(name: str) -> dict[str, Any]:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """PyYAML would rewrite a date, and read 12:30 as 750. To kubectl both are text."""
+
+        def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+            tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+            return self.DEFAULT_SCALAR_TAG if tag.endswith("timestamp") or ":" in (value or "") else tag
+
     text = read_text_file(Path(os.path.expanduser(name)), "patch")  # noqa: PTH111 (pathlib raises for odd names)
     try:
         depth = 0
@@ -107,7 +114,7 @@ def _read_patch(name: str) -> dict[str, Any]:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if isinstance(event, yaml.AliasEvent) or depth > 50:
                 raise UsageError(f"{name} has a YAML alias, or is over 50 levels deep. Write it out plainly.")
-        patch = json.loads(json.dumps(yaml.safe_load(text), default=str))
+        patch = json.loads(json.dumps(yaml.load(text, Loader), default=str))
     except (yaml.YAMLError, ValueError, TypeError) as error:
         raise UsageError(
             f"Cannot read {name} as YAML: {' '.join(str(error).split())[:300]}. Mend it."

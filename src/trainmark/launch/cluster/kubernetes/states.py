@@ -11,6 +11,8 @@ _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "Regi
 _BAD_IMAGES = ("InvalidImageName", "ErrImageNeverPull")
 # A registry's answers that no retry changes, unlike a timeout or a rate limit.
 _REFUSALS = re.compile(r"not ?found|manifest unknown|unauthorized|denied|403 forbidden", re.I)
+# Multus's words for a second network whose name is wrong.
+_UNKNOWN_NETWORK = "cannot find a network-attachment-definition"
 
 
 class Obstacle(NamedTuple):
@@ -46,12 +48,17 @@ def ending(pod: Object | None) -> str | None:
 def obstacle(pod: Object, events: list[Object]) -> Obstacle | None:
     """None if it runs."""
     if ended := ending(pod):
-        return Obstacle(ended, is_final=True, is_of_node=bool(pod.get("status", {}).get("reason")))
+        reason = pod.get("status", {}).get("reason")
+        # OutOfcpu and the like say that another pod came first.
+        return Obstacle(ended, is_final=True, is_of_node=bool(reason) and not reason.startswith("OutOf"))
     state, warnings = container_status(pod).get("state", {}), _warnings(events, pod["metadata"]["name"])
     if "running" in state:
         return None
     if unscheduled := _condition(pod, "PodScheduled", "False"):
         reason = re.split(r"\. (no new claims|preemption:)", _explanation(unscheduled))[0]
+        return Obstacle(msg("is pending ({})", reason))
+    if not pod.get("spec", {}).get("nodeName"):  # as with a queue's own scheduler, which may be silent
+        reason = _explanation(warnings[-1]) if warnings else msg("no scheduler has placed it")
         return Obstacle(msg("is pending ({})", reason))
     waiting = state.get("waiting", {})
     if waiting.get("reason") in _PULL_FAILURES + _BAD_IMAGES:
@@ -63,7 +70,8 @@ def obstacle(pod: Object, events: list[Object]) -> Obstacle | None:
     warnings = [each for each in warnings if each.get("reason") != "FailedScheduling"]  # which is past
     known = waiting if waiting.get("message") or not warnings else warnings[-1]
     text = msg("is pending ({})", _explanation(known) or msg("no kubelet has started it"))
-    return Obstacle(text, is_of_node=known.get("reason") in (None, "FailedCreatePodSandBox"))
+    is_of_node = known.get("reason") in (None, "FailedCreatePodSandBox") and _UNKNOWN_NETWORK not in text
+    return Obstacle(text, is_of_node=is_of_node)
 
 
 def job_obstacle(name: str, events: list[Object]) -> Obstacle:
