@@ -9,6 +9,9 @@ from PIL import Image, JpegImagePlugin
 
 from trainmark.cli.main import main
 from trainmark.data import parallel
+from trainmark.data.check import Split
+from trainmark.data.index import Entries, Header, Index
+from trainmark.data.inspection import Inspection
 from trainmark.data.sample import sample_jpeg
 from trainmark.plan.datasets import find_data
 
@@ -100,3 +103,12 @@ def test_many_processes_write_the_same_and_another_side_is_another_conversion(ro
             == 2
         )
         assert "other options" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("image_bytes", "expected"), [(134_000, []), (20_000, ["resized_images"])])
+def test_an_imagenet_that_another_tool_shrank_is_known_by_its_size(image_bytes, expected):
+    entries = Entries()
+    for image in range(50_000):
+        entries.add_record(b"a", image % 1000, 0, image_bytes)
+    index = Index.of(Header("recordio", "/", list(map(str, range(1000))), shards=["val.rec"]), entries)
+    assert [each.code for each in Split("val", index, Inspection(), None, None).warnings] == expected

@@ -337,3 +337,15 @@ def test_the_idx_shows_a_cut_between_records_and_is_not_needed(tmp_path):
     assert data("check", folder)["images"] == 5
     (folder / "train.idx").write_bytes(lines.replace("\n", "\r\n").encode("utf-8-sig"))
     assert "train.idx lists 6 records" in data("check", folder, status=1)["errors"][0]["message"]
+
+
+def test_a_conversion_names_what_its_source_lacks(download):
+    first, second, third = sorted(download.glob("data/train-*"))
+    second.write_bytes(second.read_bytes()[:-10])
+    third.unlink()
+    said = {
+        each["code"]: each["message"]
+        for each in converted(download, "tfrecord", "--skip-bad-images")[1]["warnings"]
+    }
+    assert second.name in said["partial_archive"] and third.stem in said["missing_shards"]
+    assert "missing_shards" not in codes(converted(first, "tfrecord", dest="lone")[1]["warnings"])

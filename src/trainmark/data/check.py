@@ -38,6 +38,8 @@ class Split:
         self.warnings = [] if unsorted else list(diagnostics.split_warnings(name, index, train))
         if self.max_side:
             self.warnings.append(diagnostics.resized(name, self.max_side))
+        elif self.is_whole_imagenet and (shrunk := diagnostics.shrunk(name, index)):
+            self.warnings.append(shrunk)
         if complaints := {index.describe(image): why for image, why in inspection.suspect.items()}:
             self.warnings.append(diagnostics.corrupt_data(complaints))
 

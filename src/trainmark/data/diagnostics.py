@@ -11,11 +11,14 @@ from trainmark.data.names import TRAIN, VAL
 from trainmark.spec import imagenet
 from trainmark.spec.data_formats import FLAT
 from trainmark.util.messages import Diagnostic, join, msg
+from trainmark.util.units import format_bytes
 from trainmark.workloads.imagenet import CLASSES
 
 BAD_IMAGES, UNSORTED = "bad_images", "unsorted"
 _NAMED = 3
 _COPY_THE_REST = "Copy the rest, unless you mean to use a part."
+_COMPARE_ALIKE = "Compare its throughput and accuracy only with runs on images of the same size."
+_IMAGENET_BYTES = {TRAIN: 147 * 10**9, VAL: 67 * 10**8}
 
 
 def bad_images(reasons: dict[str, str]) -> Diagnostic:
@@ -23,6 +26,12 @@ def bad_images(reasons: dict[str, str]) -> Diagnostic:
     others = msg("{:,} more file(s) cannot be used either.", len(reasons) - 1) if len(reasons) > 1 else None
     remedy = "Repair or remove the bad files, or skip them with --skip-bad-images."
     return Diagnostic(BAD_IMAGES, join(" ", [first, others]), remedy)
+
+
+def left_out(reasons: dict[str, str]) -> Diagnostic:
+    first = next(iter(reasons.items()))
+    cause = msg("Images of {:,} damaged shard(s) were left out, first {}: {}.", len(reasons), *first)
+    return Diagnostic("partial_archive", cause, "Download it again, and convert into a new DEST.")
 
 
 def corrupt_data(complaints: dict[str, str]) -> Diagnostic:
@@ -45,8 +54,20 @@ def resized(split: str, max_side: int) -> Diagnostic:
             whose,
             max_side,
         ),
-        "Compare its throughput and accuracy only with runs on images of the same size.",
+        _COMPARE_ALIKE,
     )
+
+
+def shrunk(split: str, index: Index) -> Diagnostic | None:
+    """Other tools leave no mark when they resize, but the size of the whole of ImageNet is known."""
+    if 2 * index.size_bytes >= _IMAGENET_BYTES[split]:
+        return None
+    cause = msg(
+        "{} has {} of images where ImageNet has {}, so they were resized or compressed further.",
+        index.header.root,
+        *map(format_bytes, (index.size_bytes, _IMAGENET_BYTES[split])),
+    )
+    return Diagnostic("resized_images", cause, _COMPARE_ALIKE)
 
 
 def unfinished(marker: Path) -> Diagnostic:

@@ -14,6 +14,7 @@ import numpy as np
 from trainmark.data.cache import file_checksum
 from trainmark.data.check import CheckedData
 from trainmark.data.decode import image_size
+from trainmark.data.diagnostics import left_out
 from trainmark.data.formats.base import Example, shard_format
 from trainmark.data.formats.manifest import MANIFEST_FILE, Manifest, WrittenShard, find_manifest, shard_ends
 from trainmark.data.index import Index, opened_index
@@ -27,6 +28,7 @@ from trainmark.data.progress import Progress, track
 from trainmark.spec.outcome import REMEDIES
 from trainmark.util.errors import CheckFailure, UsageError
 from trainmark.util.files import whole_file, write_record
+from trainmark.util.messages import Diagnostic
 
 MAX_SHARDS = 99_999
 # The names that TensorFlow's ImageNet scripts look for.
@@ -103,6 +105,14 @@ def convert(
                 write_record(dest / MANIFEST_FILE, replace(manifest, shards=in_order))
             done += len(shard.images)
             progress(f"Writing {dest}", done, total)
+
+
+def losses(source: CheckedData) -> list[Diagnostic]:
+    """What the source lacks. The new shards are numbered without gaps, so they cannot show it."""
+    # A lone file's name counts the others too.
+    codes = ("missing_shards", "short_shard") if source.path.is_dir() else ()
+    damage = {file: why for each in source.splits.values() for file, why in each.index.header.damage.items()}
+    return [each for each in source.warnings if each.code in codes] + ([left_out(damage)] if damage else [])
 
 
 def _each(

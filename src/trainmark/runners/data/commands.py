@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trainmark.data.check import check_data, real_path
 from trainmark.data.preparation.convert import convert as write_shards
+from trainmark.data.preparation.convert import losses
 from trainmark.data.preparation.prepare import prepare as write_folders
 from trainmark.plan.datasets import images_path
 from trainmark.runners.command import Output
@@ -46,6 +47,7 @@ def convert(
         original, folder = check_data(images_path(source), progress, unpacks=False), real_path(dest)
         write_shards(original, folder, to, images_per_shard, seed, skip_bad_images, progress, max_side)
         checked = check_data(folder, progress)
+    checked.warnings = losses(original) + checked.warnings
 
     before, after = (sum(len(split.index) for split in each.splits.values()) for each in (original, checked))
     skipped = f", and skipped {counted(before - after, 'bad image')}" if before > after else ""
