@@ -120,6 +120,12 @@ def test_a_host_that_failed_already_does_not_taint_its_partner(monkeypatch, chec
     assert "failed another check" in row.reason
 
 
+def test_a_tolerance_for_devices_does_not_drain_a_host_for_tcp(monkeypatch):
+    criteria = Criteria(tolerance=0.05)
+    assert Network(4, {"n1": 0.7}).accept(monkeypatch, "network", criteria=criteria).passed
+    assert Network(4, {"n1": 0.92}).accept(monkeypatch, "pairs", criteria=criteria).drain == ["n1"]
+
+
 @BOTH
 def test_with_two_hosts_the_end_cannot_be_told(monkeypatch, check):
     verdict = Network(2, {"n1": 0.05}).accept(monkeypatch, check)

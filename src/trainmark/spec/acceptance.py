@@ -10,6 +10,7 @@ from trainmark.util.messages import Diagnostic
 
 PASS, FAIL, NOT_TESTED = STATUSES = ("pass", "fail", "not_tested")
 CRITERIA, REFERENCE, FLEET, EXACT = "criteria", "reference", "fleet", "exact"
+_SWINGING = 0.5  # the least tolerance of sockets and of shared storage
 
 
 class Metric(NamedTuple):
@@ -133,4 +134,9 @@ class Criteria:
     """The user's terms."""
 
     minimums: dict[str, Limit] = field(default_factory=dict)  # by metric, in its unit
-    tolerance: float | None = None  # in place of every figure's own
+    tolerance: float | None = None
+
+    def tolerance_for(self, own: float) -> float:
+        """A tolerance that suits devices would drain healthy hosts for figures that swing this much."""
+        given = self.tolerance or own
+        return max(given, own) if own >= _SWINGING else given

@@ -105,7 +105,7 @@ def _rows(
         limits[REFERENCE] = figure.reference
     median, count = medians.get((figure.name, figure.conditions), (0.0, 0))
     if figure.tolerance is not None and count > 1 and median > 0:
-        tolerance = criteria.tolerance or figure.tolerance
+        tolerance = criteria.tolerance_for(figure.tolerance)
         shown = format_figure(median, figure.unit)
         source = msg("{:.0%} below {}, the median of {:,}", tolerance, shown, count)
         limits[FLEET] = Limit((1 - tolerance) * median, source)

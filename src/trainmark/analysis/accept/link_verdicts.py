@@ -36,7 +36,7 @@ class LinkMetric:
     @cached_property
     def links(self) -> Links:
         """With the limits that the figures will be judged by, so that whoever would fail is paired anew."""
-        tolerance = self.tolerance and (self.criteria.tolerance or self.tolerance)
+        tolerance = self.tolerance and self.criteria.tolerance_for(self.tolerance)
         ends = (End(host, bool(side)) for host in self.conditions for side in range(len(self.names)))
         floors = {end: floor.minimum for end in ends if (floor := self.floor(end))}
         return Links(tolerance, floors, self.conditions, len(self.names) == 2)

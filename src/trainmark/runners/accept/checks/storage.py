@@ -102,7 +102,7 @@ def judge_reads(
             _TOLERANCE if each.seconds >= STEADY_S else _ROUGH_TOLERANCE,
         )
         # A minimum that all hosts miss alike is the storage's fault.
-        drains = value < (1 - (criteria.tolerance or tolerance)) * usual
+        drains = value < (1 - criteria.tolerance_for(tolerance)) * usual
         add(
             Figure(_HOST.name, name, None, value, _HOST.unit, conditions, tolerance, drains=drains),
             each.is_cold,
