@@ -13,7 +13,8 @@ permissions:
 env:
   SUITE: benchmarks/suite.toml
   # On the runner's disk and outside the checkout, so that it outlasts the job.
-  RESULTS: /var/lib/trainmark/nightly
+  # Each branch has its own, so that a failure on one does not fail the others' nights.
+  RESULTS: /var/lib/trainmark/nightly/${{ github.ref_name }}
 
 defaults:
   run:
@@ -35,9 +36,9 @@ jobs:
       - name: Judge the history
         if: ${{ !cancelled() }}
         run: |
-          trainmark history "$RESULTS" --by branch --out reports/history.html
-          trainmark history "$RESULTS" --by branch --out reports/history.xml
-          trainmark history "$RESULTS" --by branch --format markdown --fail-on-regression >> "$GITHUB_STEP_SUMMARY"
+          trainmark history "$RESULTS" --out reports/history.html
+          trainmark history "$RESULTS" --out reports/history.xml
+          trainmark history "$RESULTS" --format markdown --fail-on-regression >> "$GITHUB_STEP_SUMMARY"
 
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
@@ -74,9 +75,10 @@ jobs:
       - name: Compare
         if: ${{ !cancelled() }}
         working-directory: ${{ runner.temp }}
+        # Your own model has another path in each checkout. Its fingerprint must still match.
         run: |
-          trainmark compare base new --format junit > compare.xml || true
-          trainmark compare base new --format markdown > comment.md
+          trainmark compare base new --allow model --format junit > compare.xml || true
+          trainmark compare base new --allow model --format markdown > comment.md
 
       - name: Comment
         if: ${{ !cancelled() }}

@@ -12,7 +12,7 @@ import yaml
 from junitparser import JUnitXml
 from nights import night, planned
 
-from trainmark.cli.main import build_parser
+from trainmark.cli.main import build_parser, main
 from trainmark.config.parser import given_axes
 
 WORKFLOW = Path(__file__).parents[2] / "examples/nightly.yml"
@@ -65,3 +65,12 @@ def test_a_slow_pull_request_fails_and_gets_its_comment():
     assert (run_step("Compare", ""), run_step("Comment", 'gh() { record "$@"; }')) == (1, 0)
     assert "REGRESSION" in Path("comment.md").read_text() and JUnitXml.fromfile("compare.xml").failures
     assert "--body-file\ncomment.md" in Path("called").read_text()
+
+
+def test_it_compares_a_model_that_lies_in_each_checkout():
+    for side in ("base", "new"):
+        shutil.copytree(WORKFLOW.parents[1] / "tests/fixtures/other-models/task", side)
+        for file in Path(side).rglob("*.json"):
+            file.write_text(file.read_text().replace("/home/user", f"/work/{side}"))
+    assert main(SCRIPTS["Compare"].splitlines()[-1].split(">")[0].split()[1:]) == 0
+    assert main(["compare", "base", "new"]) == 2
