@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from studies import case, study
 import trainmark
 from trainmark.analysis.comparison import Rules, compare
 from trainmark.cli.main import main
+from trainmark.report import junit
+from trainmark.report.triage import triage_document
 from trainmark.results.model import RunResult
 from trainmark.spec.outcome import Outcome
 
@@ -157,3 +160,26 @@ def test_nightly_results_go_by_their_dates_and_every_output_has_their_versions(r
         assert all(each in text for each in ("2026-01-03", "2.11", "552.1", "1a2b")), line
     [row] = csv.DictReader(io.StringIO(run("report n/1 --format csv")))
     assert row["started"] == json.loads(run("report n/1 --json"))["started"] == "2026-01-01T02:00:00+00:00"
+
+
+def test_a_later_target_with_the_same_step_names_no_part():
+    def side(speed, time_s):
+        runs = [
+            RunResult("", images_per_second=speed + n, time_to_target_s=time_s + n, data_wait_share=0.1)
+            for n in range(3)
+        ]
+        return study(replace(case(100), runs=runs, target=75.9))
+
+    for speed, part in ((999, None), (500, "other")):
+        [pair] = compare(side(1000, 1000), side(speed, 2000), Rules(metric="time-to-target")).pairs
+        assert (pair.verdict, triage_document(pair)["time_moved_to"]) == ("slower", part)
+
+
+def test_junit_tests_of_one_name_stay_apart():
+    tests = [junit.JUnitCase("group", "case", "failure"), junit.JUnitCase("group", "case")]
+    [suite] = JUnitXml.fromstring(junit.render("suite", tests, {}, None).encode())
+    assert [each.name for each in suite] == ["case", "case #2"]
+
+
+def test_a_report_does_not_replace_a_stored_record(run):
+    run(f"report {night(0)} --out nightly/n0/invocations/001/invocation.json", 2)

@@ -33,8 +33,11 @@ def render(name: str, cases: list[JUnitCase], properties: Mapping[str, str], sta
     listed = ElementTree.SubElement(suite, "properties")
     for key, value in properties.items():
         ElementTree.SubElement(listed, "property", name=key, value=value)
+    seen = Counter[tuple[str, str]]()
     for case in cases:
-        element = ElementTree.SubElement(suite, "testcase", classname=case.group, name=case.name)
+        seen[case.group, case.name] += 1  # CI systems merge tests of one name, so a pass could hide a failure
+        title = case.name + (f" #{count}" if (count := seen[case.group, case.name]) > 1 else "")
+        element = ElementTree.SubElement(suite, "testcase", classname=case.group, name=title)
         if case.problem:
             ElementTree.SubElement(element, case.problem, message=case.message).text = case.message
         elif case.message:

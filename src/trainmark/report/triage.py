@@ -1,5 +1,6 @@
 """Where a comparison's time moved, and its memory, clocks and power, as tables and as JSON."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,10 +35,17 @@ def _ms(seconds: float, sign: str = "") -> str:
     return f"{1000 * seconds:{sign}z,.1f}"
 
 
+def _moved_to(pair: Pair) -> str | None:
+    """Only for a change that the comparison has shown. A time to the target may change with no step's."""
+    if not (pair.triage and pair.triage.step_s and pair.ratio and pair.verdict in (SLOWER, FASTER)):
+        return None
+    base, new = map(sum, zip(*pair.triage.step_s.values(), strict=True))
+    return pair.triage.largest_move if math.log(base / new) / math.log(pair.ratio.value) >= 0.5 else None
+
+
 def describe_move(pair: Pair) -> str | None:
-    """Only for a change that the comparison has shown."""
     triage = pair.triage
-    if not (triage and (part := triage.largest_move) and pair.verdict in (SLOWER, FASTER)):
+    if not (triage and (part := _moved_to(pair))):
         return None
     base, new = triage.step_s[part]
     whole = f"{_ms(abs(triage.change_s))} ms {'longer' if triage.change_s > 0 else 'shorter'}"
@@ -85,6 +93,6 @@ def triage_document(pair: Pair) -> Document:
         return {"step_s": None, "time_moved_to": None, "resources": None}
     return {
         "step_s": {part: {"base": base, "new": new} for part, (base, new) in triage.step_s.items()},
-        "time_moved_to": triage.largest_move if pair.verdict in (SLOWER, FASTER) else None,
+        "time_moved_to": _moved_to(pair),
         "resources": dict(zip(("base", "new"), to_json(triage.resources), strict=True)),
     }

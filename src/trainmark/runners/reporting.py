@@ -19,7 +19,7 @@ from trainmark.report.public import Comparison, Result
 from trainmark.report.result_tests import result_junit
 from trainmark.report.terminal import render_report
 from trainmark.results.model import Unread
-from trainmark.results.reading import RESULT_FILE
+from trainmark.results.reading import INVOCATIONS, RESULT_FILE, RUNS
 from trainmark.util.errors import UsageError, suggest
 from trainmark.util.files import write_whole
 from trainmark.util.output import print_note, print_result
@@ -110,10 +110,16 @@ def note_unread(unread: list[Unread]) -> None:
         print_note(f"Not read: {each.source}: {each.reason}")
 
 
+def is_record(file: Path, folders: Iterable[Path]) -> bool:
+    """Whether it is among the stored files of these results."""
+    stored = {(folder / name).resolve() for folder in folders for name in (RESULT_FILE, INVOCATIONS, RUNS)}
+    return not stored.isdisjoint([real := file.resolve(), *real.parents])
+
+
 def _refuse_sources(result: Result, out: Path) -> None:
     sources = [Path(run.source) for case in result.cases for run in case.runs]
-    sources += [record.folder / RESULT_FILE for record in result.records]
-    if any(source.exists() and source.samefile(out) for source in sources):
+    folders = [record.folder for record in result.records]
+    if is_record(out, folders) or any(source.exists() and source.samefile(out) for source in sources):
         raise UsageError(f"{out} is one of the files that the report is made from. Give another --out.")
 
 

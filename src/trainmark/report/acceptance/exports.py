@@ -1,6 +1,5 @@
 """A verdict for programs: JSON, CSV and JUnit. Each has every row."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +41,10 @@ def csv_text(verdict: Acceptance) -> str:
 
 
 def junit_text(verdict: Acceptance) -> str:
-    tests, seen = [], Counter[tuple[str, str]]()
-    for row in verdict.checks:
-        seen[row.check, name := _test_name(row)] += 1  # CI systems merge tests of one name
-        name += f" #{seen[row.check, name]}" if seen[row.check, name] > 1 else ""
-        tests.append(JUnitCase(f"{_GROUP}.{row.check}", name, _PROBLEMS[row.status], row.reason))
+    tests = [
+        JUnitCase(f"{_GROUP}.{row.check}", _test_name(row), _PROBLEMS[row.status], row.reason)
+        for row in verdict.checks
+    ]
     is_whole = verdict.complete and (verdict.passed or bool(verdict.failures))
     tests.append(
         JUnitCase(_GROUP, "complete", None if is_whole else "error", headline(verdict, Words()).reason)
