@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import random
 import re
 import shutil
@@ -21,6 +22,10 @@ import trainmark
 from trainmark.analysis.history.series import Point, groups_of
 from trainmark.analysis.history.verdict import History, Rules, judge
 from trainmark.cli.main import main
+from trainmark.report.history import series_names
+from trainmark.report.history_page import headline
+from trainmark.report.pages.trend_charts import _ticks
+from trainmark.report.pages.words import Words
 from trainmark.results.model import CaseResult, RunResult
 from trainmark.results.reading import read_result
 from trainmark.spec.machine import Missing
@@ -238,6 +243,7 @@ def test_logs_of_one_day_are_one_result_and_other_files_are_passed_over(run):
         ("nightly --by hots", "Did you mean host?"),
         ("nightly --allow batchsize", "Did you mean batch_size?"),
         ("nightly --out chart.png", "end --out in .html"),
+        ("nightly --out nightly/n0/runs/001-case1/job.json", "made from"),
     ],
 )
 def test_wrong_usage_names_its_remedy(words, message, run):
@@ -293,6 +299,10 @@ def test_by_parts_a_series_and_allow_joins_two():
         ([1] * 20 + [0.8] * 3 + [0.9] * 2, "regression"),
         ([1] * 20 + [0.985] * 5, "no_regression"),
         ([1.02, 0.98, 1] * 7 + [0.965], "unsettled"),
+        ([1] * 20 + [0.8, 1, 0.8, 1], "unsettled"),
+        ([1] * 20 + [0.8, 1, 0.8] + [1] * 7, "no_regression"),
+        ([1, 0.9, 0.8, 0.7], "regression"),
+        ([1, 0.9, 0.8, 0.7, 0.6], "regression"),
         ([1 - 0.001 * day for day in range(60)], "regression"),
         ([1 - 0.001 * min(day, 50) for day in range(100)], "no_regression"),
     ],
@@ -315,3 +325,53 @@ def test_a_weekly_case_is_not_overdue_on_the_nights_between():
     nightly = [point(day, folder=str(day), devices=1) for day in range(34)]
     weekly = [point(day, folder=str(day), devices=8) for day in range(0, 34, 7)]
     assert history_of(nightly + weekly).outcome == "no_regression"
+
+
+@pytest.mark.parametrize(
+    ("points", "words"),
+    [
+        (map(point, range(22), [1] * 20 + [0.8, 1]), "1 recent result fell, and the next recovered."),
+        (map(point, range(20), [0.8, 1, 1.2, 0.9, 1.1] * 4), "The noise could hide a drop of"),
+        (map(point, [*range(9), 90_000]), "dated in the future"),
+        (map(point, range(30), [1 - day / 290 for day in range(30)]), "continuing drift is -10.0%."),
+    ],
+)
+def test_the_headline_says_what_may_hide_a_drop(points, words):
+    said = headline(history_of(list(points)), Words())
+    assert said.tone != "good" and words in said.reason
+    assert headline(history_of(list(map(point, range(5)))), Words()).tone == "good"
+
+
+@pytest.mark.parametrize(("name", "status"), [("n6", 1), ("lost+found", 0)])
+def test_a_folder_that_cannot_be_opened_may_be_the_latest(name, status, run, monkeypatch):
+    steady(6)
+    Path("nightly", name).mkdir()
+
+    def locked(path, scandir=os.scandir):
+        if Path(path).name == name:
+            raise PermissionError(13, "Permission denied", str(path))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", locked)
+    assert "Permission denied" in run("nightly", GATE, status=status)
+
+
+def test_a_model_in_another_checkout_keeps_its_series():
+    [case] = trainmark.load(FIXTURES / "other-models/task").cases
+
+    def measured(day, folder, code):
+        spec = replace(case.spec, workload_fingerprint=code)
+        own = replace(case, model=f"/{folder}/regression.py:build", spec=spec)
+        return Point.of(own, str(day), FIRST + timedelta(days=day))
+
+    points = map(measured, range(5), "abbac", "11223")
+    assert [len(group.points) for group in groups_of(points)] == [4, 1]
+
+
+def test_series_of_one_name_are_told_apart_by_their_settings():
+    first, second = series_names(history_of([point(0, target=75.9), point(1, target=70.0)]), Words())
+    assert first.endswith("target 75.9") and second.endswith("target 70.0")
+
+
+def test_a_charts_dates_are_whole_days_apart():
+    assert [tick / 86_400 for tick in _ticks(0, 29 * 86_400, 4)] == [0, 10, 19, 29]

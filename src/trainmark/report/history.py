@@ -24,7 +24,18 @@ def series_names(history: History, say: Words) -> list[str]:
         last = series.results[-1]
         facts = (name for name in series.names if name not in last.settings)  # the label has the others
         names.append(", ".join([row.test_name, *(f"{say.name(n)} {last.fact(n) or UNKNOWN}" for n in facts)]))
-    return names
+    lasts = [series.results[-1] for series in history.series]
+
+    def own_settings(name: str, last: Point) -> list[str]:
+        """Those that tell it from others of its name, such as a data set that grew in its folder."""
+        others = [each for other, each in zip(names, lasts, strict=True) if other == name]
+        return [
+            f"{say.name(key)} {value}"
+            for key, value in last.settings.items()
+            if any(each.settings.get(key) != value for each in others)
+        ]
+
+    return [", ".join([name, *own_settings(name, last)]) for name, last in zip(names, lasts, strict=True)]
 
 
 def failure_of(point: Point) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
 
 from trainmark.analysis.comparison import NO_REGRESSION, REGRESSION
 from trainmark.analysis.differences import Change
@@ -16,6 +17,7 @@ from trainmark.analysis.history.verdict import (
     History,
     LevelChange,
     Series,
+    recent_dips,
 )
 from trainmark.analysis.ratios import INCONCLUSIVE
 from trainmark.report import junit
@@ -40,20 +42,20 @@ from trainmark.report.pages.blocks import (
     Page,
     Section,
     Table,
+    Tone,
     listed,
 )
 from trainmark.report.pages.words import Words
 from trainmark.results.model import INCOMPLETE
 from trainmark.spec.outcome import FAILED, OUT_OF_MEMORY
 from trainmark.util.messages import join, msg
-from trainmark.util.units import format_throughput
 
 STATUSES = {
     REGRESSION: msg("REGRESSION"),
     FAILED: msg("LATEST FAILED"),
     OVERDUE: msg("no new result"),
     TOO_FEW: msg("too few results"),
-    UNSETTLED: msg("low, but within the noise"),
+    UNSETTLED: msg("low, but no clear change"),
     NO_REGRESSION: msg("no recent regression"),
     OUT_OF_MEMORY: msg("never fits in memory"),
     ENDED: msg("ended"),
@@ -66,6 +68,10 @@ _VERDICTS = {
 }
 _LISTED = 10  # of a series' changes, outliers or failures, and of what changed at one. JSON has them all
 _LATEST_RESULTS = 7
+_TONES: dict[str, Tone] = {REGRESSION: "bad", FAILED: "bad", NO_REGRESSION: "good"}
+_TONES |= dict.fromkeys((OVERDUE, TOO_FEW, UNSETTLED), "warning")
+_HIDDEN_DROP = 0.1  # a pass that could hide more says so
+_AHEAD = timedelta(days=1)  # a log's local time counts as UTC
 
 
 def page_of(history: History, say: Words, title: str | None, charts: list[Chart]) -> Page:
@@ -103,10 +109,10 @@ def headline(history: History, say: Words) -> Headline:
     current = [series for series in history.series if series.status != ENDED]
     if drops := [each.step.ratio for series in current for each in series.changes if each.is_regression]:
         reasons.append(msg("The largest recent change is {}.", _percent(min(drops))))
-    least = 1 - history.rules.threshold
-    trends = [series.trend for series in current if series.trend and series.status != REGRESSION]
-    if lower := sum(trend.levels[-1] < least * trend.levels[0] for trend in trends):
-        reasons.append(msg("{:,} series fell earlier, and did not recover.", lower))
+    drifting = (series.trend.drift for series in current if series.trend and series.is_drifting_down)
+    if drifts := [each.ratio for each in drifting if each]:
+        reasons.append(msg("The largest continuing drift is {}.", _percent(min(drifts))))
+    reasons += _caveats(history)
     if failed := len({point.folder for series in history.series for point in series.failed}):
         reasons.append(msg("{:,} result(s) failed or did not finish.", failed))
     if unread := sum(gap.unread.has_runs for gap in history.gaps):
@@ -118,6 +124,24 @@ def headline(history: History, say: Words) -> Headline:
         verdict = msg("No recent regression, with caveats")
     reason = say.text(join(" ", reasons))
     return Headline("good" if is_clean else "warning" if history.passed else "bad", say.text(verdict), reason)
+
+
+def _caveats(history: History) -> Iterator[str]:
+    """What fails nothing, and may still hide a regression."""
+    rules = history.rules
+    others = [
+        (each, each.trend) for each in history.series if each.trend and each.status not in (REGRESSION, ENDED)
+    ]
+    if lower := sum(trend.levels[-1] < (1 - rules.threshold) * trend.levels[0] for _, trend in others):
+        yield msg("{:,} series fell earlier, and did not recover.", lower)
+    if dips := {point.folder for each, trend in others for point in recent_dips(each.points, trend, rules)}:
+        yield msg("{:,} recent result(s) fell, and the next recovered.", len(dips))
+    hidden = max((trend.detectable for each, trend in others if each.status != TOO_FEW), default=0.0)
+    if hidden > max(_HIDDEN_DROP, rules.threshold):
+        yield msg("The noise could hide a drop of {:.0%} in the latest result.", hidden)
+    newest = max((series.results[-1] for series in history.series), key=lambda point: point.started)
+    if newest.started > datetime.now(UTC) + _AHEAD:
+        yield msg("{} is dated in the future, so it counts as the latest. Check the clocks.", newest.folder)
 
 
 def _percent(ratio: float) -> str:
@@ -132,18 +156,23 @@ def _dates(series: Series) -> dict[Point, str]:
     return dict(zip(series.results, date_names([each.started for each in series.results]), strict=True))
 
 
+def _figure(point: Point, say: Words) -> str:
+    figure = point.case.images_per_second
+    return say.text(point.case.unit.describe(figure)) if figure else UNKNOWN
+
+
 def _table(history: History, names: list[str], say: Words) -> Table:
     every = history.series
-
-    def latest(series: Series) -> str:
-        figure = series.results[-1].case.images_per_second
-        return say.text(series.case.unit.describe(figure)) if figure else UNKNOWN
-
     trends = [series.trend if series.points[1:] else None for series in every]
     columns = [
         Column.of(say("series"), range(1, len(every) + 1)),
-        Column(say("latest"), list(map(latest, every)), is_main=True),
-        Column(say("status"), [say.text(STATUSES[series.status]) for series in every], is_text=True),
+        Column(say("latest"), [_figure(series.results[-1], say) for series in every], is_main=True),
+        Column(
+            say("status"),
+            [say.text(STATUSES[series.status]) for series in every],
+            is_text=True,
+            tones=[_TONES.get(series.status) for series in every],
+        ),
         Column(say("what"), names, is_text=True),
         Column.of(say("results"), (len(series.results) for series in every)),
         Column.of(
@@ -273,12 +302,13 @@ def _latest_table(numbered: list[tuple[int, Series]], say: Words) -> Table:
         *((n, point) for n, series in numbered for point in series.results[-shown:]), strict=True
     )
     cases = [point.case for point in points]
+    failed = {point for _, series in numbered for point in series.failed}
     columns = [
         Column.of(say("series"), numbers),
         Column(say("date"), [dates[point] for point in points], is_text=True),
-        Column.of(say("throughput"), (point.throughput or None for point in points), format_throughput),
+        Column(say("throughput"), [_figure(point, say) for point in points]),
         Column(
-            say("status"), [say("failed") if point.has_failed else UNKNOWN for point in points], is_text=True
+            say("status"), [say("failed") if each in failed else UNKNOWN for each in points], is_text=True
         ),
         Column(
             say("versions"), [say.text(describe_versions([case])) or UNKNOWN for case in cases], is_text=True

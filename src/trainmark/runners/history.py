@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 
@@ -24,8 +25,8 @@ from trainmark.report.pages.words import Words
 from trainmark.report.public import History
 from trainmark.results.acceptance import is_acceptance
 from trainmark.results.model import CaseResult, Unread
-from trainmark.results.reading import RESULT_FILE, first_invocation, read_result
-from trainmark.runners.reporting import read_allowed, read_share, write_text
+from trainmark.results.reading import first_invocation, read_result
+from trainmark.runners.reporting import is_record, read_allowed, read_share, write_text
 from trainmark.util.errors import UsageError
 from trainmark.util.messages import msg
 from trainmark.util.units import printable
@@ -92,7 +93,7 @@ def read_history(paths: list[Path], rules: Rules, options: LogOptions | None = N
         [*map(Path, readings.keys() & {*list(newest)[:_READ_WHOLE], *latest})], skim=False
     )
     gaps = [gap for _, found in (*readings.values(), of_logs) for gap in found if is_wanted(gap.started)]
-    gaps += map(Gap, passed_over)
+    gaps += (Gap(replace(each, has_runs=_is_locked(Path(each.source)))) for each in passed_over)
     if not points():
         if rules.since and any(found for found, _ in (*readings.values(), of_logs)):
             raise UsageError(f"No result is from {rules.since:%Y-%m-%d %H:%M} UTC or later. Lower --since.")
@@ -113,6 +114,15 @@ def _find(paths: Iterable[Path]) -> tuple[list[Path], list[Path], list[Unread]]:
         else:
             folders.append(path)
     return folders, files, unread
+
+
+def _is_locked(folder: Path) -> bool:
+    """It may hold the latest result, as one does that a container wrote as root."""
+    try:
+        os.scandir(folder).close()
+    except OSError:
+        return folder.name != "lost+found"
+    return False
 
 
 def _read_folders(folders: list[Path], skim: bool) -> dict[str, _Reading]:
@@ -166,8 +176,8 @@ def write_history(history: History, form: str, out: Path | None, say: Words, tit
 def _refuse_sources(history: History, out: Path) -> None:
     points = [point for series in history.series for point in series.results]
     sources = {Path(run.source) for point in points if not point.case.spec for run in point.case.runs}
-    sources |= {Path(point.folder, RESULT_FILE) for point in points if point.case.spec}
-    if any(source.exists() and source.samefile(out) for source in sources):
+    folders = {Path(point.folder) for point in points if point.case.spec}
+    if is_record(out, folders) or any(source.exists() and source.samefile(out) for source in sources):
         raise UsageError(f"{out} is one of the files that the history is made from. Give another --out.")
 
 

@@ -72,10 +72,11 @@ def groups_of(
     ordered = sorted(points, key=lambda point: point.started)
     names, allowed = tuple(_known(name, ordered) for name in by), with_implied(allowed)
     groups: dict[Hashable, dict[Hashable, Point]] = {}
+    models = _first_names(ordered)
     for point in ordered:
         # A copied folder would pass for a night with no noise.
         mark = point.started, tuple(point.case.throughputs), point.has_failed, *point.settings.values()
-        key = _identity(point, allowed), *map(point.fact, names)
+        key = _identity(point, models[point.case.model], allowed), *map(point.fact, names)
         groups.setdefault(key, {}).setdefault((mark, point.fact(HOST)), point)
     return [part for group in groups.values() for part in _parted(Group([*group.values()], names), allowed)]
 
@@ -91,8 +92,20 @@ def _known(name: str, points: list[Point]) -> str:
     )
 
 
-def _identity(point: Point, allowed: frozenset[str]) -> Hashable:
-    spec, facts = point.case.spec, {name: point.settings.get(name) for name in _IDENTITY}
+def _first_names(points: list[Point]) -> dict[str | None, str | None]:
+    """A user's model goes by its path. In another checkout, its fingerprint shows that it is the same."""
+    names: dict[str | None, str | None] = {}
+    by_code: dict[str, str | None] = {}
+    for case in (point.case for point in points):
+        code = case.spec.workload_fingerprint if case.spec and case.spec.external else None
+        name = names.setdefault(case.model, by_code.get(code, case.model) if code else case.model)
+        if code:
+            by_code.setdefault(code, name)
+    return names
+
+
+def _identity(point: Point, model: str | None, allowed: frozenset[str]) -> Hashable:
+    spec, facts = point.case.spec, {name: point.settings.get(name) for name in _IDENTITY} | {"model": model}
     if spec:
         facts["batch_size"] = str(spec.batch_size)  # not what a search for the largest found
         facts["global_batch"] = None

@@ -130,6 +130,8 @@ def _best_fit(values: Values, assumed: float, smallest: float) -> _Fit:
         return fit
     # Neighbours' differences show the noise whatever the level does. 0.954 makes their median a deviation.
     noise = float(np.median(np.abs(np.diff(values)))) / 0.954 if count > 3 else 0.0
+    if count < _SHORTEST_DRIFT and (np.diff(values) < 0).all():  # it falls, and is too short for a drift
+        noise = min(noise, assumed)
     freedom = max(count - 3, 0) + _ASSUMED_WEIGHT
     variance = ((freedom - _ASSUMED_WEIGHT) * noise**2 + _ASSUMED_WEIGHT * assumed**2) / freedom
     for turn in range(4):

@@ -159,7 +159,7 @@ def _series(group: Group, missed: int, rules: Rules) -> Series:
         FAILED: results[-1].has_failed,
         OVERDUE: missed > 0,
         TOO_FEW: len(points) < MIN_RESULTS,
-        UNSETTLED: _may_have_dropped(points, trend, rules),
+        UNSETTLED: _may_have_dropped(points, trend, rules) or len(recent_dips(points, trend, rules)) > 1,
         NO_REGRESSION: True,
     }
     status = next(name for name, holds in statuses.items() if holds)
@@ -174,6 +174,16 @@ def _may_have_dropped(points: list[Point], trend: "Trend", rules: Rules) -> bool
         max(ratios[-count:]) < (1 - rules.threshold) * statistics.median(ratios[:-count])
         for count in range(1, min(len(ratios), rules.recent + 1))
     )
+
+
+def recent_dips(points: list[Point], trend: "Trend", rules: Rules) -> list[Point]:
+    """Outliers below the threshold. The levels leave them out, however often they come."""
+    return [
+        points[index]
+        for index in trend.outliers
+        if index >= len(points) - rules.recent
+        and points[index].throughput < (1 - rules.threshold) * trend.levels[index]
+    ]
 
 
 def _run_noise(points: list[Point]) -> float:

@@ -22,6 +22,7 @@ from trainmark.spec.outcome import FAILED
 MAX_CHARTS = 24
 _MAX_DOTS = 200  # more results are drawn as a line
 _TICKS = 4  # whose dates fit on a phone
+_DAY_S = 86_400
 _LABELS = 4  # of the largest changes
 _LEAST_RANGE = 0.1  # of the throughput, or a steady series' noise would fill the chart
 
@@ -40,6 +41,14 @@ def charts(history: History, say: Words) -> list[Chart]:
         Chart(f"series-{number}", say("Series {}", number), name, 2.5, functools.partial(_draw, series, say))
         for number, series, name in drawn[:MAX_CHARTS]
     ]
+
+
+def _ticks(first: float, last: float, count: int) -> list[float]:
+    """Whole days apart, so that a night's dot stands over its own date."""
+    offsets = np.linspace(0, last - first, count)
+    if last - first >= count * _DAY_S:
+        offsets[:-1] = np.round(offsets[:-1] / _DAY_S) * _DAY_S
+    return [first + float(each) for each in offsets]
 
 
 def _draw(series: Series, say: Words, figure: FigureBase) -> None:
@@ -81,7 +90,7 @@ def _draw(series: Series, say: Words, figure: FigureBase) -> None:
     margin = max(0.2 * (high - low), (_LEAST_RANGE * high - (high - low)) / 2)
     pad = max(0.03 * (last - first), 1)
     axes.set(xlim=(first - pad, last + pad), ylim=(max(0, low - margin), high + margin))
-    ticks = np.linspace(first, last, min(_TICKS, len(series.results)))
+    ticks = _ticks(first, last, min(_TICKS, len(series.results)))
     names = date_names([datetime.fromtimestamp(tick, UTC) for tick in ticks])
     axes.set_xticks(ticks, [name.replace(" ", "\n") for name in names])
     axes.yaxis.set_major_locator(MaxNLocator(4))
