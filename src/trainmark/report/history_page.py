@@ -48,7 +48,7 @@ from trainmark.report.pages.blocks import (
 from trainmark.report.pages.words import Words
 from trainmark.results.model import INCOMPLETE
 from trainmark.spec.outcome import FAILED, OUT_OF_MEMORY
-from trainmark.util.messages import join, msg
+from trainmark.util.messages import Message, join, msg
 
 STATUSES = {
     REGRESSION: msg("REGRESSION"),
@@ -126,7 +126,7 @@ def headline(history: History, say: Words) -> Headline:
     return Headline("good" if is_clean else "warning" if history.passed else "bad", say.text(verdict), reason)
 
 
-def _caveats(history: History) -> Iterator[str]:
+def _caveats(history: History) -> Iterator[Message]:
     """What fails nothing, and may still hide a regression."""
     rules = history.rules
     others = [

@@ -113,7 +113,7 @@ def note_unread(unread: list[Unread]) -> None:
 def is_record(file: Path, folders: Iterable[Path]) -> bool:
     """Whether it is among the stored files of these results."""
     stored = {(folder / name).resolve() for folder in folders for name in (RESULT_FILE, INVOCATIONS, RUNS)}
-    return not stored.isdisjoint([real := file.resolve(), *real.parents])
+    return any(map(file.resolve().is_relative_to, stored))
 
 
 def _refuse_sources(result: Result, out: Path) -> None:
