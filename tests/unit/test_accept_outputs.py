@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from verdicts import GPU, repaired, stored, verdict
 
 from trainmark.launch.cluster.hostlist import parse_hosts
-from trainmark.report.acceptance import findings, outputs
+from trainmark.report.acceptance import charts, findings, outputs
 from trainmark.report.acceptance.page import page_of
 from trainmark.report.pages.words import Words
 from trainmark.spec.acceptance import CRITERIA, FAIL, NOT_TESTED, PASS, REFERENCE, Curve, Link, Row
@@ -59,13 +59,43 @@ def test_the_headline_counts_what_failed_and_what_was_not_tested(made, tone, wor
 def test_the_heat_map_has_a_mark_for_each_host_and_check():
     marks = {name: "".join(cells) for name, *cells in lines(FAILED, "heat-map")}
     assert marks["node02"].startswith("✓✓◐✗✓✓") and marks["node04"].startswith("✓✓◐✓✗✓")
-    assert marks["node03"] == "✓✓◐✓✓✓✗-○" and marks["the cluster"] == "-------✓-"
+    assert marks["node03"] == "✓✓◐✓✓✓✗-○" and marks["the cluster"] == "------✗✓-"
+
+
+def test_the_heat_map_blames_no_host_for_a_pair_and_shows_a_gap_that_all_share():
+    sound = [Row("", host, None, PASS, "") for host in FAILED.hosts]
+    rows = {
+        "health": [*sound, Row("", None, None, NOT_TESTED, "No GPU.")],
+        "device": [*sound, replace(*pairs((2, 1)), drains=False)],
+        "sdc": [*sound, *pairs((2, 1))],
+    }
+    made = with_rows([replace(row, check=name) for name, own in rows.items() for row in own])
+    marks = ["".join(each[3:6]) for each in lines(made, "heat-map")]
+    assert marks == ["◐↔✓", "◐↔✗", "◐✓✓", "◐✓✓", "○✗-"]
+    assert "neither host to blame" in text(made) and "neither host to blame" not in text(SOUND)
+
+
+def test_the_signatures_repeat_what_is_signed():
+    signed = outputs.text(FAILED, Path(), "markdown", title="Lot 7").partition("## Notes and signatures")[2]
+    for words in ("Lot 7 · 2026-03-02", r"node\[01-04\]", "Acceptance failed", "It has 1 warning."):
+        assert words in signed
+
+
+def test_the_curves_say_how_many_hosts_took_part_and_round_their_sizes():
+    curve = Curve("all_reduce", "cluster", FAILED.hosts[:3], 3, [], [], [])
+    assert charts._scope_title(FAILED, [curve], say) == "Over 3 of the 4 hosts"
+    assert list(map(charts._size, [4080, 2**20 - 16, 3 * 2**20])) == ["4 KiB", "1 MiB", "3 MiB"]
+
+
+def test_a_test_that_ran_in_part_shows_how_many_passed():
+    rows = [Row("xid", "node01", None, status, "") for status in (PASS, NOT_TESTED)]
+    assert lines(with_rows(rows), "exact")[0][1] == "◐ 1 passed, 1 not tested"
 
 
 def test_a_figure_is_shown_with_both_tries_and_each_limit():
     assert lines(FAILED, "figures")[:2] == [
         (
-            f"GEMM (TFLOP/s) · {GPU}, bf16",
+            "GEMM (TFLOP/s)",
             "468",
             "656",
             "495",
@@ -81,6 +111,7 @@ def test_a_figure_is_shown_with_both_tries_and_each_limit():
             "fleet: 10% below 656 TFLOP/s, the median of 32",
         ),
     ]
+    assert f"| GEMM (TFLOP/s) · {GPU}, bf16 | 468 |" in text(FAILED)
     host, _, second, *_, reference, fleet = lines(FAILED, "every-figure", 2)[1]
     assert (host, second, reference, fleet) == ("node02", "✗ 463 → 468", "495", "591")
     assert lines(FAILED, "failures")[0][:3] == ("GEMM", "node02, device 1", "reference, fleet")
@@ -174,7 +205,7 @@ def test_only_the_lists_of_hosts_grow_with_the_fleet():
     few, many = (verdict(count, gemm=400, devices=2, inventories=[]) for count in (64, 1024))
     assert text(many).count("\n") - text(few).count("\n") == 1024 - 64  # their commands
     assert text(many, "terminal").count("\n") < 70
-    assert [name for name, *_ in lines(many, "heat-map")][1] == "1,020 hosts: node[00004-01023]"
+    assert [name for name, *_ in lines(many, "heat-map")][2] == "1,020 hosts: node[00004-01023]"
     assert lines(many, "every-figure", 2)[0][0] == "node00002"  # the worst is among those shown
 
 

@@ -23,7 +23,7 @@ from trainmark.report.pages.drawing import LIGHT, series_colour
 from trainmark.report.pages.words import Words
 from trainmark.results.acceptance import Acceptance
 from trainmark.spec.acceptance import Curve, Link
-from trainmark.util.messages import msg
+from trainmark.util.messages import join, msg
 
 _SCOPES = {"host": msg("Within a host"), "pair": msg("Between two hosts"), "cluster": msg("Over all hosts")}
 _MARKERS = "osD^v"
@@ -38,12 +38,10 @@ def curves(verdict: Acceptance, say: Words) -> list[Chart]:
 
     def draw(figure: FigureBase) -> None:
         handles = {}
-        for axes, (scope, own) in zip(
-            panel_grid(figure, len(by_scope), 3, 1.9), by_scope.items(), strict=True
-        ):
+        for axes, own in zip(panel_grid(figure, len(by_scope), 3, 1.9), by_scope.values(), strict=True):
             for name, alike in grouped(own, lambda each: each.collective).items():
                 handles[name] = _draw_band(axes, alike, names.index(name))
-            axes.set_title(say.text(_SCOPES.get(scope, scope)), fontweight="bold")
+            axes.set_title(_scope_title(verdict, own, say), fontweight="bold")
             axes.set(xlabel=say("message size"), ylabel=say("bus bandwidth (GB/s)"), ylim=(0, None))
             axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
             sizes = sorted({size for each in own for size, _ in _points(each)})
@@ -54,11 +52,23 @@ def curves(verdict: Acceptance, say: Words) -> list[Chart]:
         add_legend(figure, [handles[name] for name in names], labels)
 
     caption = say("Lines are medians, and bands reach from the slowest host or pair to the fastest.")
+    if "pair" in by_scope and any(link.is_slow for link in verdict.links):
+        caption = say.text(
+            join(" ", [caption, msg("A slow host is in more pairs, and so lowers their line.")])
+        )
     return [
         Chart(
             "curves", say("Bus bandwidth over message sizes"), caption, 2.9 + legend_height_in(labels), draw
         )
     ]
+
+
+def _scope_title(verdict: Acceptance, own: list[Curve], say: Words) -> str:
+    """Hosts that have failed are left out of the cluster's test."""
+    scope, count = own[0].scope, max(len(each.hosts) for each in own)
+    if scope == "cluster" and count < len(verdict.hosts):
+        return say("Over {:,} of the {:,} hosts", count, len(verdict.hosts))
+    return say.text(_SCOPES.get(scope, scope))
 
 
 def _points(curve: Curve) -> list[tuple[int, float]]:
@@ -79,6 +89,9 @@ def _draw_band(axes: Axes, alike: list[Curve], index: int) -> Line2D:
 
 
 def _size(count: int) -> str:
+    """A message is a little under a power of two where the ranks do not divide that."""
+    if math.isclose(count, near := 2 ** round(math.log2(count)), rel_tol=0.05):
+        count = near
     power = min(3, (count.bit_length() - 1) // 10)
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 

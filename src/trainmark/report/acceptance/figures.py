@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from trainmark.report.acceptance.findings import (
     BASES,
     MARKS,
+    PARTLY,
     TONES,
     counts,
     figure_text,
@@ -51,9 +52,10 @@ def outcome(title: str, groups: list[list[Row]], say: Words) -> Column:
         texts = {
             FAIL: say("{:,} of {:,} failed", found[FAIL], len(rows)),
             PASS: say("{:,} passed", len(rows)),
-            NOT_TESTED: say("{:,} of {:,} not tested", found[NOT_TESTED], len(rows)),
+            NOT_TESTED: say("not tested"),
         }
-        cells.append(f"{MARKS[status]} {texts[status]}")
+        partly = f"{PARTLY} {say('{:,} passed, {:,} not tested', found[PASS], found[NOT_TESTED])}"
+        cells.append(partly if status == NOT_TESTED and found[PASS] else f"{MARKS[status]} {texts[status]}")
         tones.append(TONES[status])
     return Column(title, cells, is_text=True, tones=tones)
 
@@ -66,7 +68,11 @@ def _limits(rows: list[Row], say: Words) -> str:
 
 
 def _basis(row: Row, say: Words) -> str:
-    return say("no limit") if row.limit is None else say.text(BASES.get(row.basis, row.basis))
+    return (
+        say("measured, but with no limit to judge it by")
+        if row.limit is None
+        else say.text(BASES.get(row.basis, row.basis))
+    )
 
 
 def _sources(rows: list[Row], say: Words) -> str:
@@ -78,10 +84,10 @@ def _sources(rows: list[Row], say: Words) -> str:
 
 def summary(verdict: Acceptance, say: Words) -> list[Block]:
     """A line for each limit."""
-    titles, groups = list[str](), list[list[Row]]()
+    conditions, groups = list[str](), list[list[Row]]()
     for rows in _by_kind(verdict):
         by_basis = list(grouped(rows, lambda row: row.basis).values())
-        titles += [_title(verdict, rows[0], say), *[_name(verdict, rows[0], say)] * len(by_basis[1:])]
+        conditions += [say.text(rows[0].conditions or ""), *[""] * len(by_basis[1:])]
         groups += by_basis
     if not groups:
         return []
@@ -93,7 +99,7 @@ def summary(verdict: Acceptance, say: Words) -> list[Block]:
         )
 
     columns = [
-        Column(say("figure"), titles, is_text=True),
+        Column(say("figure"), [_name(verdict, rows[0], say) for rows in groups], True, details=conditions),
         figures(say("lowest"), map(min, values)),
         figures(say("median"), map(statistics.median_high, values)),
         Column(say("limit"), [_limits(rows, say) for rows in groups]),
@@ -127,7 +133,9 @@ def every_figure(verdict: Acceptance, say: Words) -> list[Block]:
     if not (kinds := _by_kind(verdict)):
         return []
     blocks: list[Block] = [say("An arrow leads from a try to the next. ✗ marks a figure below a limit.")]
-    for rows in kinds:
+    order = {host: index for index, host in enumerate(verdict.hosts)}
+    for kind in kinds:
+        rows = sorted(kind, key=lambda row: (order.get(row.host or "", -1), row.device or 0))
         lines = list(
             grouped(rows, lambda row: (row.host, row.peer, (row.device or 0) // _DEVICES_ACROSS)).values()
         )

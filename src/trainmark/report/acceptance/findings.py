@@ -22,6 +22,7 @@ T = TypeVar("T")
 BASES = {CRITERIA: msg("criteria"), REFERENCE: msg("reference"), FLEET: msg("fleet"), EXACT: msg("exact")}
 STATUS_TITLES = {PASS: "passed", FAIL: "failed", NOT_TESTED: "not tested"}
 MARKS = {PASS: "✓", FAIL: "✗", NOT_TESTED: "○"}
+PARTLY = "◐"  # some passed, and the others were not tested
 TONES: dict[str, Tone] = {PASS: "good", FAIL: "bad", NOT_TESTED: "warning"}
 
 _NUMBERED = re.compile(r"(.*?)((?<![0-9])[0-9]{1,9})([^0-9]*)", re.S)
@@ -199,6 +200,7 @@ def headline(verdict: Acceptance, say: Words) -> Headline:
         tone, title = "good", msg("Acceptance passed")
     earlier = len(verdict.earlier_failures)
     repair = msg("{:,} test(s) had failed in an earlier round.", earlier) if earlier else None
+    warned = msg("It has {:,} warning(s).", len(verdict.warnings)) if verdict.warnings else None
     failing = len({row.check for row in verdict.failures})
     lacking = len({row.check for row in verdict.untested})
 
@@ -215,4 +217,4 @@ def headline(verdict: Acceptance, say: Words) -> Headline:
         Highlight(f"{found[NOT_TESTED]:,}", say("not tested"), among(lacking)),
         Highlight(f"{found[PASS]:,}", say("passed tests"), ""),
     ]
-    return Headline(tone, say.text(title), say.text(join(" ", [tally, repair])), highlights)
+    return Headline(tone, say.text(title), say.text(join(" ", [tally, repair, warned])), highlights)

@@ -1,6 +1,14 @@
 """Hosts by checks."""
 
-from trainmark.report.acceptance.findings import MARKS, by_check, check_title, counts, grouped, host_list
+from trainmark.report.acceptance.findings import (
+    MARKS,
+    PARTLY,
+    by_check,
+    check_title,
+    counts,
+    grouped,
+    host_list,
+)
 from trainmark.report.pages.blocks import UNKNOWN, Block, Column, Table, Tone
 from trainmark.report.pages.words import Words
 from trainmark.results.acceptance import Acceptance
@@ -9,20 +17,21 @@ from trainmark.util.messages import join
 
 # Beyond these, hosts with the same marks share a line.
 _MOST_LINES = 16
-_PARTLY, _NO_ROW = "◐", UNKNOWN
+_IN_A_PAIR, _NO_ROW = "↔", UNKNOWN
 _TONES: dict[str, Tone] = {
     MARKS[PASS]: "good",
     MARKS[FAIL]: "bad",
     MARKS[NOT_TESTED]: "warning",
-    _PARTLY: "warning",
+    PARTLY: "warning",
+    _IN_A_PAIR: "warning",
 }
 
 
 def blocks(verdict: Acceptance, say: Words) -> list[Block]:
-    checks = {name: grouped(rows, lambda row: row.host) for name, rows in by_check(verdict).items()}
+    checks = {name: _marks(rows) for name, rows in by_check(verdict).items()}
 
     def marks(host: str | None) -> tuple[str, ...]:
-        return tuple(_mark(each.get(host, [])) for each in checks.values())
+        return tuple(each.get(host, _NO_ROW) for each in checks.values())
 
     lines = [(host, marks(host)) for host in verdict.hosts]
     if lines[_MOST_LINES:]:
@@ -37,18 +46,37 @@ def blocks(verdict: Acceptance, say: Words) -> list[Block]:
     legend = {
         MARKS[PASS]: say("passed"),
         MARKS[FAIL]: say("failed a test"),
-        _PARTLY: say("passed as far as tested"),
+        _IN_A_PAIR: say("in a pair that failed, with neither host to blame"),
+        PARTLY: say("passed as far as tested"),
         MARKS[NOT_TESTED]: say("not tested"),
         _NO_ROW: say("no result of its own"),
     }
+    if not any(_IN_A_PAIR in own for _, own in lines):
+        del legend[_IN_A_PAIR]
     key = say.text(join("; ", (f"{mark} {meaning}" for mark, meaning in legend.items())))
     return [Table(columns, is_grid=True), key]
 
 
-def _mark(rows: list[Row]) -> str:
+def _marks(rows: list[Row]) -> dict[str | None, str]:
+    """Of one check, by host. A pair's failure that is neither host's is the cluster's."""
+
+    def is_shared(row: Row) -> bool:
+        return row.status == FAIL and bool(row.peer) and not row.drains
+
+    by_host = grouped(rows, lambda row: None if is_shared(row) else row.host)
+    # What no host could be tested for is told once, for the cluster.
+    has_gap = NOT_TESTED in counts(by_host.get(None, []))
+    marks = {host: _mark(own, has_gap) for host, own in by_host.items()}
+    ends = {end for row in rows if is_shared(row) for end in (row.host, row.peer)}
+    return marks | {end: _IN_A_PAIR for end in ends if marks.get(end) != MARKS[FAIL]}
+
+
+def _mark(rows: list[Row], has_gap: bool) -> str:
     if (found := counts(rows))[FAIL]:
         return MARKS[FAIL]
-    return _PARTLY if len(found) > 1 else MARKS[rows[0].status] if rows else _NO_ROW
+    if not found[PASS]:
+        return MARKS[NOT_TESTED]
+    return PARTLY if found[NOT_TESTED] or has_gap else MARKS[PASS]
 
 
 def _names(hosts: list[str], say: Words) -> str:

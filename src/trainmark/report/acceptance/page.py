@@ -55,6 +55,7 @@ _MOST_WARNINGS = 5  # of one code
 
 def page_of(verdict: Acceptance, title: str | None, say: Words, has_charts: bool = False) -> Page:
     """What is signed comes before the signatures, and the long lists after them."""
+    title = title or say("Acceptance report")
     sections = [
         Section(say("Hosts by checks"), heat_map.blocks(verdict, say), "heat-map"),
         Section(say("Hosts to drain"), _drain(verdict, say), "drain"),
@@ -69,11 +70,11 @@ def page_of(verdict: Acceptance, title: str | None, say: Words, has_charts: bool
         Section(say("Communication"), _communication(verdict, has_charts, say), "communication"),
         Section(say("Warnings"), _warnings(verdict, say), "warnings"),
         Section(say("What was not tested"), _not_tested(verdict, say), "not-tested"),
-        Section(say("Notes and signatures"), _signatures(verdict, say), "signatures"),
+        Section(say("Notes and signatures"), _signatures(verdict, title, say), "signatures"),
         Section(say("Appendix: inventory"), inventory.blocks(verdict.inventories, say), "inventory"),
         Section(say("Appendix: every figure"), figures.every_figure(verdict, say), "every-figure"),
     ]
-    return Page(title or say("Acceptance report"), subtitle(verdict, say), headline(verdict, say), sections)
+    return Page(title, subtitle(verdict, say), headline(verdict, say), sections)
 
 
 def subtitle(verdict: Acceptance, say: Words) -> str:
@@ -113,7 +114,7 @@ def _drain(verdict: Acceptance, say: Words) -> list[Block]:
 
 def _by_lines(reasons: str, say: Words) -> str:
     parts = reasons.values if isinstance(reasons, Message) and reasons.template == " " else [reasons]
-    return "\n".join(map(say.text, parts))
+    return "\n".join(("• " if parts[1:] else "") + say.text(each) for each in parts)
 
 
 def _shared(verdict: Acceptance, say: Words) -> list[Block]:
@@ -191,9 +192,15 @@ def _not_tested(verdict: Acceptance, say: Words) -> list[Block]:
     return [*table, Heading(say("What this test never covers")), never]
 
 
-def _signatures(verdict: Acceptance, say: Words) -> list[Block]:
-    """It repeats the verdict, since it may be on a sheet of its own."""
+def _signatures(verdict: Acceptance, title: str, say: Words) -> list[Block]:
+    """It repeats what is signed, since it may be on a sheet of its own."""
     top = headline(verdict, say)
     parties = [say("For the customer"), say("For the vendor")]
     form = Form(say("Notes"), parties, [say("Name and role"), say("Signature"), say("Date of signing")])
-    return [f"{subtitle(verdict, say)} · {say('{}: {}', top.verdict, top.reason)}", form]
+    facts = {
+        say("report"): f"{title} · {subtitle(verdict, say)}",
+        say("hosts tested"): host_list(verdict.hosts, say),
+        say("verdict"): say("{}: {}", top.verdict, top.reason),
+        say("hosts to drain"): host_list(verdict.drain, say),
+    }
+    return [Facts({name: value for name, value in facts.items() if value}), form]

@@ -25,6 +25,7 @@ class Column:
     links: list[str] = field(default_factory=list)
     tones: list[Tone | None] = field(default_factory=list)  # of its cells, whose text must say the same
     is_main: bool = False  # its figures stand out
+    details: list[str] = field(default_factory=list)  # in small print under its cells
 
     @classmethod
     def of(cls, title: str, figures: Iterable[T | None], form: Callable[[T], str] = str) -> Self:

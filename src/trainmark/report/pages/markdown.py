@@ -59,6 +59,10 @@ def _block(block: Block) -> str:
 
 def _column(column: Column) -> list[str]:
     cells = list(map(escaped, column.cells))
+    if column.details:
+        cells = [
+            " · ".join(filter(None, each)) for each in zip(cells, map(escaped, column.details), strict=True)
+        ]
     if column.links:
         cells = [f"[{cell}]({link})" for cell, link in zip(cells, column.links, strict=True)]
     return [escaped(column.title), "---" if column.is_text else "---:", *cells]
