@@ -52,6 +52,12 @@ def test_half_of_a_fleet_may_be_slow():
     assert [host for host, *_ in judged([600, 300, 600, 300])[0]] == ["node2", "node4"]
 
 
+def test_a_near_miss_shows_the_digits_that_differ():
+    figure = Figure("gemm", "node1", 0, 494.96, "TFLOP/s", "", None, Limit(495, "a source"))
+    [row] = judge_figures([Measurement([figure])], Criteria())
+    assert row.reason == "494.96 TFLOP/s is below 495.00 TFLOP/s (a source)."
+
+
 def test_the_users_tolerance_replaces_the_figures_own():
     assert (
         judged([600, 560], Criteria(tolerance=0.05))[0] and not judged([600, 400], Criteria(tolerance=0.5))[0]
@@ -77,7 +83,8 @@ def test_a_slow_host_is_measured_again_and_left_out_of_the_scaling():
     ]
     assert not verdict.passed and verdict.complete and verdict.drain == ["node2"]
     assert {(row.device, tuple(row.tries)) for row in verdict.failures} == {(1, (50, 50))}
-    assert "50.0 GB/s, then 50.0 GB/s is below 90.0 GB/s" in verdict.drain_reasons["node2"]
+    reason = verdict.drain_reasons["node2"]
+    assert "50.0 GB/s is below 90.0 GB/s" in reason and "The tries gave 50.0 GB/s, then 50.0 GB/s." in reason
     assert shlex.split(verdict.drain_commands[0])[:4] == [
         "scontrol",
         "update",

@@ -41,10 +41,10 @@ class _Tries:
         return max(self.values)
 
 
-def format_figure(value: float, unit: str | None) -> str:
+def format_figure(value: float, unit: str | None, more_digits: int = 0) -> str:
     if not unit:
-        return f"{value:.1%}"
-    digits = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+        return f"{value:.{1 + more_digits}%}"
+    digits = more_digits + (max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0)
     return f"{value:,.{digits}f} {unit}"
 
 
@@ -135,8 +135,12 @@ def _rows(
 
 def _reason(tries: _Tries, limit: Limit, status: str) -> str:
     unit = tries.figure.unit
-    values = join(", then ", [format_figure(value, unit) for value in tries.values])
-    minimum = format_figure(limit.minimum, unit)
+    for more in range(4):  # a near miss must not read as "495 is below 495"
+        best, minimum = (format_figure(each, unit, more) for each in (tries.best, limit.minimum))
+        if best != minimum or status == PASS:
+            break
+    values = join(", then ", [format_figure(value, unit, more) for value in tries.values])
+    history = msg("The tries gave {}.", values) if tries.values[1:] else None
     if status == PASS:
-        return msg("{} reaches {} ({}).", values, minimum, limit.source)
-    return msg("{} is below {} ({}).", values, minimum, limit.source)
+        return join(" ", [msg("{} reaches {} ({}).", best, minimum, limit.source), history])
+    return join(" ", [msg("{} is below {} ({}).", best, minimum, limit.source), history])

@@ -60,7 +60,7 @@ def _is_hardware(xid: Xid) -> bool:
 def _reason(xid: Xid) -> str:
     source = f"NVSwitch {xid.bus_id}" if xid.is_switch else gpu_name(None, xid.bus_id)
     return msg(
-        "{} reported {} {:,} time(s){}. Reboot the host, and have the hardware checked if it recurs.",
+        "{} reported {}, {:,} time(s){}. Reboot the host, and have the hardware checked if it recurs.",
         *(source, _code(xid), xid.count, f" ({xid.text.rstrip('.')})" if xid.text else ""),
     )
 

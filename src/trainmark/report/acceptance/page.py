@@ -161,7 +161,8 @@ def _criteria(verdict: Acceptance, say: Words) -> list[Block]:
             say("No minimums were given. Figures are judged against references and against the fleet.")
         )
     if tolerance := verdict.criteria.tolerance:
-        blocks.append(say("A figure may be {} below the fleet's median.", f"{100 * tolerance:g}%"))
+        share = f"{100 * tolerance:g}%"
+        blocks.append(say("A figure may be {} below the fleet's median, unless its row allows more.", share))
     return blocks
 
 
