@@ -10,6 +10,7 @@ import pynvml
 import pytest
 from hardware import PORT, XID_48, Server, build_nvml
 
+from trainmark.agent.facts import find_rdma
 from trainmark.agent.hardware import Hardware, gpu_watch
 from trainmark.agent.hardware.kernel_log import find_xids, read_kernel_log
 from trainmark.analysis.accept.counters import Reading, Rule, change_of
@@ -187,6 +188,28 @@ def test_what_may_be_meant_only_warns(server, change, codes):
     assert all("odd" in each.cause for each in inventory_warnings(hosts))
 
 
+def test_the_ports_that_manage_nvswitches_are_no_part_of_the_network(server):
+    server.pci(ADAPTER, vpd="SMDL=CX755106A", **{"class": "0x020700"})
+    for function in range(4):
+        bus_id, name = f"0000:05:00.{function}", f"mlx5_{8 + function}"
+        server.pci(bus_id, vpd="SMDL=SW_MNG" if function < 2 else "", **{"class": "0x020700"})
+        port = {"state": "4: ACTIVE", "rate": "100 Gb/sec (2X HDR)", "link_layer": "InfiniBand"}
+        server.write({f"sys/class/infiniband/{name}/ports/1/{key}": text for key, text in port.items()})
+        server.write({f"sys/class/net/ib{function}/type": 32})
+        for folder in (f"infiniband/{name}", f"net/ib{function}"):
+            (server.root / "sys/class" / folder / "device").symlink_to(
+                server.root / "sys/bus/pci/devices" / bus_id
+            )
+    assert [each.name for each in server.inventory().adapters] == ["mlx5_0"]
+    assert [name for name in server.hardware.health().counters if "mlx5" in name] == ["mlx5_0:1"]
+    rdma = find_rdma(server.root, lambda: 5)
+    assert (rdma.adapters, [each.name for each in rdma.ports]) == (1, ["mlx5_0:1"])
+    # They are active, and would hide that the real network is not.
+    server.write({f"{PORT}/state": "2: INIT"})
+    [row] = having("fail", judge_inventories([server.inventory()]))
+    assert "No subnet manager" in row.reason
+
+
 def test_ports_that_are_cabled_otherwise_or_unused_everywhere_do_not_fail():
     def host(name, active):
         ports = [Port(f"mlx5_{n}:1", "InfiniBand", "DOWN", n == active, 400.0) for n in range(2)]
@@ -252,7 +275,7 @@ def test_a_healthy_server_passes_with_old_counts_and_a_power_cap(server):
         (gpu(field230_0=1), "gpu_presence", 1, "asks for a reset"),
         (gpu(error=15), "gpu_presence", 1, "GPU is lost"),
         (files({"nvml/count": 1}), "gpu_presence", 1, "vanished"),
-        (logs(XID_48), "xid", 0, "Xid 48 1 time (pid=4242"),
+        (logs(XID_48), "xid", 0, "Xid 48, 1 time (pid=4242"),
         (gpu(xid=79), "xid", 1, "Xid 79"),
         (logs("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30 LTSSM"), "xid", None, "SXid"),
         (port(symbol_error=7), "network_errors", None, "symbol_error of mlx5_0:1 rose by 7"),

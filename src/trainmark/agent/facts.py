@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from trainmark.agent.hardware.pci import bus_id_of, nvswitch_bridges
 from trainmark.spec.cluster import Facts, Interface, Rdma, RdmaPort
 from trainmark.worker import nvml
 from trainmark.worker.host import read_text
@@ -72,9 +73,13 @@ def _usable_by_libibverbs() -> int | None:
 
 
 def find_rdma(root: Path = Path("/"), count_usable: Callable[[], int | None] = _usable_by_libibverbs) -> Rdma:
-    classes = [read_text(path) for path in root.glob("sys/bus/pci/devices/*/class")]
-    ports = []
+    bridges, ports = nvswitch_bridges(root), []
+    classes = [
+        read_text(each / "class") for each in root.glob("sys/bus/pci/devices/*") if each.name not in bridges
+    ]
     for folder in sorted(root.glob("sys/class/infiniband/*/ports/*")):
+        if bus_id_of(folder.parents[1]) in bridges:
+            continue
         rate = re.match(r"[0-9.]+(?= Gb/sec)", read_text(folder / "rate"))
         ports.append(
             RdmaPort(

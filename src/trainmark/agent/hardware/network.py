@@ -8,7 +8,7 @@ import socket
 import struct
 from pathlib import Path
 
-from trainmark.agent.hardware.pci import bus_id_of, link_of, read_counters
+from trainmark.agent.hardware.pci import bus_id_of, link_of, nvswitch_bridges, read_counters
 from trainmark.spec.inventory import INFINIBAND, Adapter, Port
 from trainmark.worker.host import read_text
 
@@ -28,24 +28,24 @@ _ARPHRD_INFINIBAND = "32"
 
 def find_adapters(root: Path) -> list[Adapter]:
     """An RDMA adapter's interfaces are not listed again."""
-    rdma, interfaces = _rdma_devices(root), _interfaces(root)
+    rdma, interfaces = _devices(root)
     taken = {(each / "device").resolve() for each in rdma}
     plain = [each for each in interfaces if (each / "device").resolve() not in taken]
     return [*(_rdma_adapter(each, root) for each in rdma), *(_plain_adapter(each, root) for each in plain)]
 
 
 def bus_ids(root: Path) -> list[str]:
-    return list(filter(None, map(bus_id_of, (*_rdma_devices(root), *_interfaces(root)))))
+    return [bus_id for kind in _devices(root) for each in kind if (bus_id := bus_id_of(each))]
 
 
 def counters(root: Path) -> dict[str, dict[str, int]]:
     """By port. `inactive` is 1 while a port has no link."""
-    found = {}
-    for folder in (port for each in _rdma_devices(root) for port in sorted(each.glob("ports/*"))):
+    found, (rdma, interfaces) = {}, _devices(root)
+    for folder in (port for each in rdma for port in sorted(each.glob("ports/*"))):
         port, own = _rdma_port(folder), read_counters(folder / "counters", _PORT_COUNTERS)
         own |= read_counters(folder / "hw_counters", _DRIVER_COUNTERS)
         found[port.name] = own | {"inactive": int(not port.is_active)}
-    for folder in _interfaces(root):
+    for folder in interfaces:
         if read_text(folder / "type") != _ARPHRD_INFINIBAND:  # which its RDMA port has counted
             own = read_counters(folder / "statistics", ["rx_crc_errors"])
             own |= read_counters(folder, ["carrier_down_count"])
@@ -53,14 +53,15 @@ def counters(root: Path) -> dict[str, dict[str, int]]:
     return found
 
 
-def _rdma_devices(root: Path) -> list[Path]:
-    return sorted(root.glob("sys/class/infiniband/*"))
-
-
-def _interfaces(root: Path) -> list[Path]:
-    """Those of hardware. One on USB leads to the management controller."""
-    found = (each for each in sorted(root.glob("sys/class/net/*")) if (each / "device").exists())
-    return [each for each in found if _link_name(each / "device/subsystem") != "usb"]
+def _devices(root: Path) -> tuple[list[Path], list[Path]]:
+    """The RDMA devices and the interfaces of hardware. One on USB leads to the management controller."""
+    bridges = nvswitch_bridges(root)
+    rdma, interfaces = (
+        [each for each in sorted(root.glob(f"sys/class/{kind}/*")) if bus_id_of(each) not in bridges]
+        for kind in ("infiniband", "net")
+    )
+    interfaces = [each for each in interfaces if (each / "device").exists()]
+    return rdma, [each for each in interfaces if _link_name(each / "device/subsystem") != "usb"]
 
 
 def _rdma_adapter(folder: Path, root: Path) -> Adapter:

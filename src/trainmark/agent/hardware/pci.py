@@ -31,6 +31,19 @@ def has_nvidia_gpu(root: Path) -> bool:
     )
 
 
+def nvswitch_bridges(root: Path) -> set[str]:
+    """The functions by which an HGX B200 or B300 manages its NVSwitches, which look like InfiniBand adapters.
+
+    Only some functions of such a card carry the mark, and only root may read it.
+    """
+    cards = {
+        (bus_id_of(each.parents[1]) or "")[:-1]
+        for each in root.glob("sys/class/infiniband/*/device/vpd")
+        if "SMDL=SW_MNG" in read_text(each)
+    }
+    return {each.name for each in root.glob("sys/bus/pci/devices/*") if each.name[:-1] in cards}
+
+
 def link_of(bus_id: str, root: Path) -> PcieLink:
     device, above = _folder(bus_id, root), _bridges(bus_id, root)
     return PcieLink(
