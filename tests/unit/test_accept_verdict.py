@@ -181,6 +181,15 @@ def test_leaving_out_the_check_that_failed_does_not_clear_it():
     assert Simulation().accept(chosen={"device"}).drain == ["node2"]
 
 
+def test_a_failure_that_cannot_be_tested_after_the_repair_stays():
+    assert Simulation(2, 1, speeds={("node1", 0): 0.5}).accept().drain == ["node1"]
+    for _ in range(2):  # alone, it has nothing to be compared with
+        verdict = Simulation(1, 1, speeds={("node1", 0): 0.5}).accept()
+        assert not verdict.passed and verdict.drain == ["node1"]
+        assert all(row.reason.count("could not be tested after it") == 1 for row in verdict.failures)
+    assert Simulation(2, 1).accept().passed
+
+
 def test_a_new_host_is_tested_against_the_stored_fleet():
     Simulation().accept()
     fleet = Simulation(5, speeds={("node5", 0): 0.8})

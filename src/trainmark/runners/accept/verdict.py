@@ -40,6 +40,8 @@ class Judge:
 
     def verdict(self, is_complete: bool) -> Acceptance:
         rows, store = self.rows(), self.store
+        if is_complete and store.verdicts_before_repairs:
+            rows = _keep_uncleared(rows, store.verdicts_before_repairs[-1].failures)
         counted = [each for check in self.checks for each in self.evidence(check).measurements]
         row_titles = {name: title for check in self.checks for name, title in check.row_titles.items()}
         metrics = [metric for check in self.checks for metric in check.metrics]
@@ -138,6 +140,19 @@ def draining_rows(rows: list[Row], hosts: list[str]) -> dict[str, list[Row]]:
         if row.status == FAIL and row.drains:
             found.setdefault(row.host, []).append(row)
     return {host: found[host] for host in hosts if host in found}
+
+
+def _keep_uncleared(rows: list[Row], earlier: list[Row]) -> list[Row]:
+    """Only a test clears a host that was to be drained. A criterion is the user's to withdraw."""
+    uncleared = {(row.name, row.host) for row in earlier if row.host and row.drains and row.basis != CRITERIA}
+    uncleared -= {(row.name, row.host) for row in rows if row.status != NOT_TESTED}
+    said = msg("It failed before the repair, and could not be tested after it.")
+    return [
+        replace(row, status=FAIL, reason=join(" ", [said, row.reason]), drains=True)
+        if (row.name, row.host) in uncleared
+        else row
+        for row in rows
+    ]
 
 
 def _subject(row: Row) -> tuple[object, ...]:
