@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from trainmark.agent.hardware.pci import bus_id_of, nvswitch_bridges
+from trainmark.agent.hardware import network
 from trainmark.spec.cluster import Facts, Interface, Rdma, RdmaPort
 from trainmark.worker import nvml
 from trainmark.worker.host import read_text
@@ -73,22 +73,13 @@ def _usable_by_libibverbs() -> int | None:
 
 
 def find_rdma(root: Path = Path("/"), count_usable: Callable[[], int | None] = _usable_by_libibverbs) -> Rdma:
-    bridges, ports = nvswitch_bridges(root), []
-    classes = [
-        read_text(each / "class") for each in root.glob("sys/bus/pci/devices/*") if each.name not in bridges
+    devices = network.find_devices(root)
+    functions = (each for each in root.glob("sys/bus/pci/devices/*") if each.name not in devices.left_out)
+    classes = [read_text(each / "class") for each in functions]
+    ports = [
+        RdmaPort(port.name, port.link_layer, port.is_active, port.gigabits)
+        for port in network.rdma_ports(devices).values()
     ]
-    for folder in sorted(root.glob("sys/class/infiniband/*/ports/*")):
-        if bus_id_of(folder.parents[1]) in bridges:
-            continue
-        rate = re.match(r"[0-9.]+(?= Gb/sec)", read_text(folder / "rate"))
-        ports.append(
-            RdmaPort(
-                name=f"{folder.parents[1].name}:{folder.name}",
-                link_layer=read_text(folder / "link_layer"),
-                is_active=read_text(folder / "state").startswith("4:"),
-                gigabits=float(rate[0]) if rate else None,
-            )
-        )
     return Rdma(
         adapters=sum(each.startswith(_INFINIBAND_CLASSES) for each in classes),
         ports=ports,

@@ -46,7 +46,8 @@ class Hardware:
         root, (found, error) = self._root, self._find_gpus()
         uptime_s = float(read_text(root / "proc/uptime").partition(" ")[0] or 0)
         watched = self.watcher.take([each for each in found if not each.error])
-        bus_ids = [*(each.bus_id for each in found if each.bus_id), *network.bus_ids(root)]
+        devices = network.find_devices(root)
+        bus_ids = [*(each.bus_id for each in found if each.bus_id), *network.bus_ids(devices)]
         return HealthSnapshot(
             host=platform.node(),
             boot_id=read_text(root / "proc/sys/kernel/random/boot_id"),
@@ -61,7 +62,7 @@ class Hardware:
             ],
             gpu_error=error,
             log=read_kernel_log(root, uptime_s) if found or error or watched else None,
-            counters=network.counters(root) | pci.error_counters(bus_ids, root) | self._memory_errors(),
+            counters=network.counters(devices) | pci.error_counters(bus_ids, root) | self._memory_errors(),
         )
 
     def _find_gpus(self) -> tuple[list[gpus.Gpu], str | None]:

@@ -7,6 +7,7 @@ import re
 import socket
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 from trainmark.agent.hardware.pci import bus_id_of, link_of, nvswitch_bridges, read_counters
 from trainmark.spec.inventory import INFINIBAND, Adapter, Port
@@ -26,42 +27,54 @@ _SIOCETHTOOL, _ETHTOOL_GDRVINFO, _DRVINFO_BYTES = 0x8946, 3, 196
 _ARPHRD_INFINIBAND = "32"
 
 
+class Devices(NamedTuple):
+    """Their folders in sysfs."""
+
+    rdma: list[Path]
+    interfaces: list[Path]
+    left_out: set[str]  # the bus ids of those that manage NVSwitches
+
+
+def find_devices(root: Path) -> Devices:
+    """Those of hardware. An interface on USB leads to the management controller."""
+    left_out = nvswitch_bridges(root)
+    rdma, interfaces = (
+        [each for each in sorted(root.glob(f"sys/class/{kind}/*")) if bus_id_of(each) not in left_out]
+        for kind in ("infiniband", "net")
+    )
+    wired = (each for each in interfaces if (each / "device").exists())
+    return Devices(rdma, [each for each in wired if _link_name(each / "device/subsystem") != "usb"], left_out)
+
+
 def find_adapters(root: Path) -> list[Adapter]:
     """An RDMA adapter's interfaces are not listed again."""
-    rdma, interfaces = _devices(root)
+    rdma, interfaces, _ = find_devices(root)
     taken = {(each / "device").resolve() for each in rdma}
     plain = [each for each in interfaces if (each / "device").resolve() not in taken]
     return [*(_rdma_adapter(each, root) for each in rdma), *(_plain_adapter(each, root) for each in plain)]
 
 
-def bus_ids(root: Path) -> list[str]:
-    return [bus_id for kind in _devices(root) for each in kind if (bus_id := bus_id_of(each))]
+def bus_ids(devices: Devices) -> list[str]:
+    return list(filter(None, map(bus_id_of, (*devices.rdma, *devices.interfaces))))
 
 
-def counters(root: Path) -> dict[str, dict[str, int]]:
+def rdma_ports(devices: Devices) -> dict[Path, Port]:
+    return {port: _rdma_port(port) for each in devices.rdma for port in sorted(each.glob("ports/*"))}
+
+
+def counters(devices: Devices) -> dict[str, dict[str, int]]:
     """By port. `inactive` is 1 while a port has no link."""
-    found, (rdma, interfaces) = {}, _devices(root)
-    for folder in (port for each in rdma for port in sorted(each.glob("ports/*"))):
-        port, own = _rdma_port(folder), read_counters(folder / "counters", _PORT_COUNTERS)
+    found = {}
+    for folder, port in rdma_ports(devices).items():
+        own = read_counters(folder / "counters", _PORT_COUNTERS)
         own |= read_counters(folder / "hw_counters", _DRIVER_COUNTERS)
         found[port.name] = own | {"inactive": int(not port.is_active)}
-    for folder in interfaces:
+    for folder in devices.interfaces:
         if read_text(folder / "type") != _ARPHRD_INFINIBAND:  # which its RDMA port has counted
             own = read_counters(folder / "statistics", ["rx_crc_errors"])
             own |= read_counters(folder, ["carrier_down_count"])
             found[folder.name] = own | {"inactive": int(not _is_up(folder))}
     return found
-
-
-def _devices(root: Path) -> tuple[list[Path], list[Path]]:
-    """The RDMA devices and the interfaces of hardware. One on USB leads to the management controller."""
-    bridges = nvswitch_bridges(root)
-    rdma, interfaces = (
-        [each for each in sorted(root.glob(f"sys/class/{kind}/*")) if bus_id_of(each) not in bridges]
-        for kind in ("infiniband", "net")
-    )
-    interfaces = [each for each in interfaces if (each / "device").exists()]
-    return rdma, [each for each in interfaces if _link_name(each / "device/subsystem") != "usb"]
 
 
 def _rdma_adapter(folder: Path, root: Path) -> Adapter:
