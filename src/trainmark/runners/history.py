@@ -26,7 +26,7 @@ from trainmark.report.public import History
 from trainmark.results.acceptance import is_acceptance
 from trainmark.results.model import CaseResult, Unread
 from trainmark.results.reading import first_invocation, read_result
-from trainmark.runners.reporting import is_record, read_allowed, read_share, write_text
+from trainmark.runners.reporting import read_allowed, read_share, refuse_sources, write_text
 from trainmark.util.errors import UsageError
 from trainmark.util.messages import msg
 from trainmark.util.units import printable
@@ -177,8 +177,7 @@ def _refuse_sources(history: History, out: Path) -> None:
     points = [point for series in history.series for point in series.results]
     sources = {Path(run.source) for point in points if not point.case.spec for run in point.case.runs}
     folders = {Path(point.folder) for point in points if point.case.spec}
-    if is_record(out, folders) or any(source.exists() and source.samefile(out) for source in sources):
-        raise UsageError(f"{out} is one of the files that the history is made from. Give another --out.")
+    refuse_sources(out, folders, sources, "history")
 
 
 def _text(history: History, form: str, say: Words, title: str | None) -> str:

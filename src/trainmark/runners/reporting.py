@@ -84,7 +84,8 @@ def write_report(result: Result, form: str, out: Path | None, options: PageOptio
     if form == "prometheus":
         raise UsageError("--format prometheus is for a folder of trainmark accept. Use json or csv here.")
     if out and out.is_file():
-        _refuse_sources(result, out)
+        files = [Path(run.source) for case in result.cases for run in case.runs]
+        refuse_sources(out, [record.folder for record in result.records], files, "report")
     if form in format_names.PAGES and not result.cases:
         raise UsageError("The result has no cases. Restore its result.json from a copy, or measure again.")
     if form in format_names.PICTURES:
@@ -110,17 +111,12 @@ def note_unread(unread: list[Unread]) -> None:
         print_note(f"Not read: {each.source}: {each.reason}")
 
 
-def is_record(file: Path, folders: Iterable[Path]) -> bool:
-    """Whether it is among the stored files of these results."""
+def refuse_sources(out: Path, folders: Iterable[Path], files: Iterable[Path], made: str) -> None:
+    """Writing must replace neither these files nor what these result folders have stored."""
     stored = {(folder / name).resolve() for folder in folders for name in (RESULT_FILE, INVOCATIONS, RUNS)}
-    return any(map(file.resolve().is_relative_to, stored))
-
-
-def _refuse_sources(result: Result, out: Path) -> None:
-    sources = [Path(run.source) for case in result.cases for run in case.runs]
-    folders = [record.folder for record in result.records]
-    if is_record(out, folders) or any(source.exists() and source.samefile(out) for source in sources):
-        raise UsageError(f"{out} is one of the files that the report is made from. Give another --out.")
+    is_stored = any(map(out.resolve().is_relative_to, stored))
+    if is_stored or any(file.exists() and file.samefile(out) for file in files):
+        raise UsageError(f"{out} is one of the files that the {made} is made from. Give another --out.")
 
 
 def _text(result: Result, form: str, options: PageOptions) -> str:
